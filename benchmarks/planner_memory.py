@@ -32,7 +32,7 @@ from trainers.train.job import batcher_for, build_engine
 from trainers.train.modeling import build, quantised, recomputation
 from trainers.train.modeling.base import Base
 from trainers.train.modeling.stored_weights import StoredWeights
-from trainers.train.objectives.base import create_objective
+from trainers.train.objectives.base import Learner, create_objective
 from trainers.train.step import accumulate_gradients
 
 _FP8_BLOCK = 128
@@ -81,7 +81,9 @@ def _peaks(
         gc.collect()
         loading, live.peak = live.peak, live.now
         for step in range(1, 3 if execution.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
-            accumulate_gradients(engine, batcher, batch, seed=0, step=step, objective=create_objective(recipe))
+            accumulate_gradients(
+                Learner(engine, batcher, hardware), batch, seed=0, step=step, objective=create_objective(recipe)
+            )
             if not math.isfinite(engine.update()):
                 raise RuntimeError("The update was skipped, and so its memory was not measured.")
     return Peaks(live.peak / 2**30, loading / 2**30, live.host_peak / 2**30)

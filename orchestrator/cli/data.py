@@ -101,7 +101,7 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
         output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
         _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)
-        _show_counts(prepared, steps, recipe.batch_size)
+        _show_counts(prepared, steps, recipe)
         _show_sources(sources)
         if derived:
             output.show("")
@@ -134,8 +134,8 @@ def _show_examples(title: str, examples: Sequence["TextSpans"], *, whole: bool) 
         console.print(styled.append(" ..." if len(spans) > len(shown_spans) else ""), end="\n\n")
 
 
-def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
-    info, summary = prepared.info, prepared.summary
+def _show_counts(prepared: "Prepared", steps: int, recipe: "Recipe") -> None:
+    info, summary, batch_size = prepared.info, prepared.summary, recipe.batch_size
     held_out = f"; {info.eval_sequences:,} more held out" if info.eval_sequences else ""
     filled, trained = info.tokens / (info.sequences * info.seq_len), info.trained_tokens / info.tokens
     split = f"{summary.split:,} into several examples, as the template rewrites earlier turns"
@@ -149,8 +149,12 @@ def _show_counts(prepared: "Prepared", steps: int, batch_size: int) -> None:
         "Tokens": f"{info.tokens:,}, of which {info.trained_tokens:,} trained ({trained:.0%})",
         "Sequences": f"{info.sequences:,} of up to {info.seq_len:,} tokens, {filled:.1%} full{held_out}",
         "Steps": f"{steps:,} of {batch_size:,} sequences: {steps * batch_size / info.sequences:,.2f} epochs",
+        "Labels": f"{info.undesirable_share:.0%} false" if recipe.training.objective.rows == "labelled" else "",
         "Fingerprint": info.fingerprint,
     }
+    if recipe.new_tokens:
+        answers = f"{recipe.samples:,} to each prompt, of up to {recipe.new_tokens:,} tokens"
+        facts["Tokens"] = f"{info.tokens:,} in the prompts. What is trained is the model's own answers: {answers}"
     output.show_table(["", ""], [fact for fact in facts.items() if fact[1]])
 
 

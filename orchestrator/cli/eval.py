@@ -65,9 +65,12 @@ def _show(request: "RunEvaluation", evaluation: "Evaluation | None", samples: in
     from orchestrator.evaluation.scoring import ScoredEvaluation
 
     rows = ScoredEvaluation(evaluation).rows() if evaluation else []
-    if any(losses := request.held_out()):
-        before, after = ("" if loss is None else f"{loss:.4f}" for loss in losses)
-        rows.append(("held-out loss", before, after))
+    objective = request.result.spec.recipe.training.objective
+    held_out = [None if loss is None else objective.held_out_value(loss) for loss in request.held_out()]
+    for name, values in (("reward", request.rewards(evaluation)), (f"held-out {objective.held_out_name}", held_out)):
+        if any(value is not None for value in values):
+            before, after = ("" if value is None else f"{value:.4f}" for value in values)
+            rows.append((name, before, after))
     if rows:
         output.show_table(("", ">base", f">{request.run} at step {request.result.step:,}"), rows)
     if not evaluation:

@@ -21,6 +21,15 @@ def init(
     method: Annotated[
         str | None, typer.Option("--method", metavar="M", help="lora (the default), qlora, full or pretrain.")
     ] = None,
+    objective: Annotated[
+        str | None, typer.Option("--objective", metavar="O", help="sft (the default), dpo, kto, grpo or distill.")
+    ] = None,
+    reward: Annotated[
+        str | None, typer.Option("--reward", metavar="R", help="For grpo: exact, contains, number or FILE.py:FUNCTION.")
+    ] = None,
+    teacher: Annotated[
+        str | None, typer.Option("--teacher", metavar="ID", help="For distill: a model or run:NAME.")
+    ] = None,
     shipped: Annotated[
         str | None, typer.Option("--from", metavar="NAME", help="Copy a shipped recipe, or repeat run:NAME exactly.")
     ] = None,
@@ -42,15 +51,17 @@ def init(
     from orchestrator.scaffold.shipped import copy_shipped, shipped_recipes
     from orchestrator.scaffold.starter import write_starter
 
+    # A reward or a teacher says which objective is meant.
+    objective = objective or ("grpo" if reward else "distill" if teacher else None)
     if schema:
         output.show_json(recipe_schema())
     elif listing:
         output.show_table(("name", "what it does"), shipped_recipes().items())
-    elif (imported_file and (shipped or model or data or method)) or (gpus and not imported_file):
+    elif (imported_file and (shipped or model or data or method or objective)) or (gpus and not imported_file):
         raise InputError("--import takes all from the other tool's file, and --gpus goes only with it.")
     elif imported_file:
         _import(file or Path("recipe.yaml"), imported_file, gpus)
-    elif shipped and (model or data or method):
+    elif shipped and (model or data or method or objective):
         raise InputError(f"{_USAGE}, but not both.")
     elif shipped and shipped.startswith(RUN_PREFIX):
         _show_written(write_repeat(file, shipped.removeprefix(RUN_PREFIX).strip(), store))
@@ -58,7 +69,9 @@ def init(
         _show_written(copy_shipped(shipped, file))
     elif model and data:
         with output.show_progress("Looking at the model and the data"):
-            starter = write_starter(file or Path("recipe.yaml"), model, data, method or "lora")
+            settings = {"objective": objective, "grpo.reward": reward, "distill.teacher": teacher}
+            sets = [f"{key}={value}" for key, value in settings.items() if value]
+            starter = write_starter(file or Path("recipe.yaml"), model, data, method or "lora", sets)
         if starter.read_as:
             output.show(f"The data reads as: {starter.read_as}")
         _show_written(starter.files)

@@ -29,9 +29,7 @@ _SAME_EVENT_S = 2.0  # A SIGTERM this soon after another signal belongs to the s
 
 def _figures(status: Status) -> list[tuple[str, str]]:
     """Returns the label and the value of each figure that is shown under the progress bar."""
-    heartbeat, figures = status.heartbeat, []
-    if heartbeat and heartbeat.loss is not None:
-        figures.append(("loss", f"{heartbeat.loss:.4f}"))
+    heartbeat, figures = status.heartbeat, status.figures()
     if heartbeat and heartbeat.tokens_per_second:
         figures.append(("speed", f"{heartbeat.tokens_per_second:,.0f} tok/s"))
     if status.eta_s is not None:

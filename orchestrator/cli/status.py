@@ -58,6 +58,8 @@ def _show_all(rows: list[dict[str, Any]], url: str) -> None:
         return ", ".join(filter(None, (purpose(row), owner(row), note(row))))
 
     def loss(row: dict[str, Any]) -> str:
+        if row["reward"] is not None:
+            return f"reward {row['reward']:.4f}"
         return "" if row["loss"] is None else f"{row['loss']:.4f}"
 
     runs = [row for row in rows if "error" not in row]

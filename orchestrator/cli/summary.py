@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from textwrap import shorten
 
 import typer
 
@@ -16,9 +17,11 @@ from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.repeat import how_to_train_on
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
+from orchestrator.text.cleaning import strip_control_codes
 
 _ATTEMPTS_SHOWN = 10
 _USER_ACTIONS_SHOWN = 3
+_SAMPLE_CHARS = 160
 _SILENT_S = 60.0  # The age of the last heartbeat is shown once it is older than this.
 
 
@@ -66,15 +69,15 @@ def _attempt_activity(status: Status, attempt: Attempt) -> str:
 
 
 def show_status(store: Store, status: Status) -> None:
-    state, heartbeat, job = status.state, status.heartbeat, status.spec.job
+    state, job, objective = status.state, status.spec.job, status.spec.recipe.training.objective
     parts = [job.describe()] if job.describe() else []
     parts += [f"step {steps(status)}"] if job.counts_steps else []
-    parts += [f"loss {heartbeat.loss:.4f}"] if heartbeat and heartbeat.loss is not None else []
-    before, after = status.eval_loss_before, status.eval_loss
+    parts += map(" ".join, status.figures())
+    before, after, name = status.held_out_before, status.held_out, f"eval {objective.held_out_name}"
     if after is not None:
-        parts.append(f"eval loss {after:.4f}" + ("" if before is None else f" (from {before:.4f})"))
+        parts.append(f"{name} {after:.4f}" + ("" if before is None else f" (from {before:.4f})"))
     elif before is not None:
-        parts.append(f"eval loss {before:.4f} at the start")
+        parts.append(f"{name} {before:.4f} at the start")
     parts += [f"checkpoint at step {status.checkpoint_step:,}"] if status.checkpoint_step else []
     parts += [f"ETA {duration(status.eta_s)}"] if status.eta_s and status.supervised else []
     style = {"succeeded": "bold green", "failed": "bold red"}.get(state.state, "bold")
@@ -99,12 +102,28 @@ def show_status(store: Store, status: Status) -> None:
             ),
         )
         output.show()
+    if objective.samples_answers:
+        _show_samples(store, status)
     if status.cooldown.descents:
         output.show(status.cooldown.describe())
     if state.verdict in ("failed", "over_budget") or state.result_step not in (None, state.step):
         output.show(state.message)
     for line in (*status.damage, *_advice(store, status)):
         output.show(line)
+
+
+def _show_samples(store: Store, status: Status) -> None:
+    """Shows one answer from the first step, and one from the latest step that has stored some."""
+    from orchestrator.evaluation.samples import read_samples  # The data package is slow to import.
+
+    for stored in read_samples(store, status.state.run, max(1, status.state.step), most=2):
+        sample = stored.samples[0]
+        prompt, answer = (
+            shorten(strip_control_codes(text), _SAMPLE_CHARS, placeholder=" ...")
+            for text in (sample.prompt, sample.answer)
+        )
+        reward = "" if sample.reward is None else f" (reward {sample.reward:.3g})"
+        output.show(f"Step {stored.step:,}: {prompt}\n  -> {answer}{reward}\n")
 
 
 def _advice(store: Store, status: Status) -> list[str]:

@@ -165,12 +165,13 @@ def _watch_sweep(sweep: Sweep) -> Iterator[Observer]:
 
 def _show(sweep: Sweep, ranked: Sequence[TrialResult]) -> None:
     short_keys = [key.rpartition(".")[2] for key in ranked[0].values]
+    objective = sweep.recipe.training.objective
     output.show_table(
-        (">trial", ">eval loss", ">steps", ">cost", "state", ", ".join(short_keys)),
+        (">trial", f">eval {objective.held_out_name}", ">steps", ">cost", "state", ", ".join(short_keys)),
         (
             (
                 trial.run.rpartition("-")[2],
-                "" if trial.eval_loss is None else f"{trial.eval_loss:.4f}",
+                "" if trial.eval_loss is None else f"{objective.held_out_value(trial.eval_loss):.4f}",
                 f"{trial.step:,}",
                 usd(trial.spent_usd),
                 trial.state.replace("_", " "),

@@ -73,6 +73,8 @@ def _input_paths(store: Store, spec: RunSpec, seen_runs: set[str]) -> Iterator[s
     """Yields the paths that the run starts from. A run that uses an earlier run's checkpoint needs its inputs too."""
     root, recipe = folder_path(store.url), spec.recipe
     yield from (root + key for key in (RunKeys(spec.name).summary, *spec.shared_folders))
+    if spec.teacher and len(seen_runs) == 1:  # An earlier run's teacher is no part of its result.
+        yield from _input_paths(store, spec.teacher, seen_runs)
     earlier_runs = [spec.job.source.run] if spec.job.source else []
     for location in filter(None, (recipe.model, recipe.start.weights, recipe.start.adapter)):
         if in_bucket(location):

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from orchestrator.data.formats.plain import lines_as_rows
 from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.parse import Skipped, parse_row, row_key
+from orchestrator.data.rows.prompts import parse_prompt, prompt_shape
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.sources import Feed, held_out_files
 from orchestrator.data.tokenizing.stream import GOLDEN_RATIO, rows_of, with_row_counts
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import MAX_EVAL_ROWS, DataSource, Eval
+from orchestrator.recipe.training import SFT, Objective
 
 _MAX_REMEMBERED_KEYS = 200_000
 
@@ -51,7 +53,7 @@ class EvalRows(NamedTuple):
     rows: int = 0  # This counts the rows in `files`.
 
     @classmethod
-    def of(cls, settings: Eval, feeds: Iterable[Feed]) -> "EvalRows":
+    def of(cls, settings: Eval, feeds: Iterable[Feed], objective: Objective = SFT) -> "EvalRows":
         if not settings.path:
             return cls()
         source, keys = eval_source(settings), set()
@@ -65,8 +67,7 @@ class EvalRows(NamedTuple):
         for row in eval_rows(source, settings.max_rows if is_also_trained else MAX_EVAL_ROWS):
             # A row with no answer cannot be a copy of a trained row.
             with suppress(InputError, Skipped):
-                shape = shape_of(row, source.model_copy(update={"split": "all"}))
-                keys.add(row_key(parse_row(row, shape, lambda remark: None)))
+                keys.add(_key_of(row, source.model_copy(update={"split": "all"}), objective))
         file_rows = (rows_of(file, source, lambda note: None, few=False) for file in eval_files if file.name in files)
         rows = sum(lines for items in file_rows for _, lines in with_row_counts(items, None))
         return cls(tuple(sorted(keys)), tuple(sorted(files)), rows)
@@ -74,6 +75,13 @@ class EvalRows(NamedTuple):
     def without_files(self, feeds: Iterable[Feed]) -> list[Feed]:
         """Returns the feeds without the training files that `eval.path` names."""
         return [feed._replace(train=[file for file in feed.train if file.name not in self.files]) for feed in feeds]
+
+
+def _key_of(row: Row, source: DataSource, objective: Objective) -> int:
+    """Returns the key that the row would have in training. Where answers are sampled, that is its prompt's."""
+    if objective.samples_answers:
+        return row_key(parse_prompt(row, source, prompt_shape(row, source), lambda remark: None).conversation)
+    return row_key(parse_row(row, shape_of(row, source), lambda remark: None))
 
 
 class HoldOut:

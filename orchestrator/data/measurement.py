@@ -21,7 +21,8 @@ from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.sampling import RowSample, sample_file
 from orchestrator.data.sources import Feed
-from orchestrator.data.tokenizing.encoder import Encoder, encoder_for
+from orchestrator.data.tokenizing.encoder import Encoder
+from orchestrator.data.tokenizing.objective_encoders import encoder_for
 from orchestrator.data.tokenizing.stream import TEXT_FILE_SHAPE, ChunkStream
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import USUAL_SEQ_LEN, Lengths, Room, loses_too_much
@@ -100,8 +101,8 @@ def estimate_size(
     """Estimates the data's size from its files' sizes and a few samples. Raises the errors of the sampled rows."""
     assert data.seq_len
     encoder = encoder_for(tokenizer, data.seq_len, objective) if tokenizer else None
-    if objective.compares and not encoder:
-        raise InputError("Pairs can be measured only with the tokenizer.")
+    if not (objective.imitates or encoder):
+        raise InputError(f"Data for {objective.name} can be measured only with the tokenizer.")
     train_share, layout = 1 - data.eval_fraction, _Layout(objective.sides * data.seq_len, bool(data.pack), encoder)
 
     def total(parts: Sequence[tuple[list[InputFile], DataSource]]) -> _Estimate:
@@ -109,7 +110,7 @@ def estimate_size(
 
     train = total([(feed.train, feed.source) for feed in feeds])
     held_out = total([(feed.held_out, feed.held_out_source) for feed in feeds])
-    if not train.trained_tokens:
+    if not (train.tokens if objective.samples_answers else train.trained_tokens):
         raise InputError(
             f"{feeds[0].source.path}: none of the {train.sampled_rows:,} rows that were tried can be trained."
         )

@@ -78,7 +78,7 @@ class Inputs(NamedTuple):
         progress(f"Reading {recipe.data.path or 'data.mix'}")
         notes: list[str] = []
         feeds = find_feeds(recipe.data, notes.append)
-        evaluated = EvalRows.of(recipe.eval, feeds)
+        evaluated = EvalRows.of(recipe.eval, feeds, recipe.training.objective)
         if evaluated.files:
             rows = f"{evaluated.rows:,} row{'s' * (evaluated.rows > 1)}"
             notes.append(f"Removed {rows} from training, as eval.path names them: {list_some(evaluated.files)}.")
@@ -99,7 +99,7 @@ class Inputs(NamedTuple):
             return self
         room = self.room or Room(data.seq_len or 0, data.seq_len or 0)
         lengths = measure_lengths(self.feeds, self.tokenizer, room, self.objective, progress, measure_all=measure_all)
-        derived = tuple(derive_sequences(data, lengths, room, self.objective.sides, self.fixed_batch))
+        derived = tuple(derive_sequences(data, lengths, room, self.objective, self.fixed_batch))
         values = {setting.key.removeprefix("data."): setting.value for setting in derived}
         return self._replace(data=data.model_copy(update=values), derived=derived)
 
@@ -134,6 +134,7 @@ class Inputs(NamedTuple):
                 self.notes,
                 self.tokenizer.recipe_templates,
                 self.objective.name,
+                self.objective.keeps_columns,
             ),
             (self.room, self.evaluated, self.fixed_batch),
             [(file.name, file.version()) for feed in self.feeds for file in (*feed.train, *feed.held_out)],

@@ -7,7 +7,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -65,6 +65,7 @@ class PreparationRequest(codec.Record):
     recipe_templates: Annotated[dict[str, str] | None, codec.stored_as("borrowed")] = None
     notes: tuple[str, ...] = ()
     objective: ObjectiveName = "sft"
+    keeps_columns: bool = False
     room: Room | None = None
     evaluated: EvalRows = EvalRows()
     derived: tuple[DerivedSetting, ...] = ()
@@ -100,6 +101,7 @@ def folders_to_upload(inputs: Inputs, key: str) -> Folders:
         recipe_templates=tokenizer.recipe_templates,
         notes=tuple(inputs.notes),
         objective=inputs.objective.name,
+        keeps_columns=inputs.objective.keeps_columns,
         room=inputs.room,
         evaluated=inputs.evaluated,
         derived=inputs.derived,
@@ -128,7 +130,8 @@ def inputs_from_uploads(uploads: Mapping[str, Path]) -> Inputs:
     for index, (name, source) in enumerate(zip(source_names(request.data), request.data.sources, strict=True)):
         feeds[index] = feeds[index]._replace(name=name, source=source)  # Messages use the paths that the user gave.
     tokenizer = ModelTokenizer(request.tokenizer, files, data.add_tokens, request.recipe_templates)
-    other_fields = OBJECTIVES[request.objective], request.room, request.evaluated, request.derived
+    objective = replace(OBJECTIVES[request.objective], keeps_columns=request.keeps_columns)
+    other_fields = objective, request.room, request.evaluated, request.derived
     return Inputs(request.data, feeds, tokenizer, list(request.notes), *other_fields)
 
 
@@ -283,16 +286,17 @@ class StoredParts:
 
 
 def _encode_chunk(chunk: Chunk) -> bytes:
-    header = json.dumps([len(chunk.lengths), asdict(chunk.tally)], default=sorted).encode()
+    attachments = [attachment.decode() for attachment in chunk.attachments]
+    header = json.dumps([len(chunk.lengths), asdict(chunk.tally), *attachments], default=sorted).encode()
     arrays = chunk.keys.astype("<u8"), chunk.lengths.astype("<u4"), chunk.flagged_tokens.astype("<u4"), chunk.starts_row
     return b"".join([header, b"\n", *(array.tobytes() for array in arrays)])
 
 
 def _decode_chunk(frame: bytes) -> Chunk:
     header, _, body = frame.partition(b"\n")
-    count, fields = json.loads(header)
+    count, fields, *attachments = json.loads(header)
     counted = {sentence: Occurrences(**counts) for sentence, counts in fields["counted"].items()}
     tally = Tally(**fields | {"stop_tokens": set(fields["stop_tokens"]), "counted": counted})
     keys, starts_row = np.frombuffer(body, "<u8", count), np.frombuffer(body, np.bool_, count, len(body) - count)
     numbers = np.frombuffer(body, "<u4", (len(body) - 9 * count) // 4, keys.nbytes)
-    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally)
+    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally, [text.encode() for text in attachments])

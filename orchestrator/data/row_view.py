@@ -9,7 +9,7 @@ from orchestrator.data.preparation import Inputs
 from orchestrator.data.prepared.summary import TextSpans, decode_example
 from orchestrator.data.sources import file_names
 from orchestrator.data.tally import files_called, short_name
-from orchestrator.data.tokenizing.encoder import encoder_for
+from orchestrator.data.tokenizing.objective_encoders import encoder_for
 from orchestrator.data.tokenizing.stream import rows_of, with_row_counts
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import list_some

@@ -41,6 +41,7 @@ class Tally:
     removed: int = 0  # This many are left out of training, as copies of evaluated rows.
     unsampled: int = 0  # `data.sample_rows` leaves out this many, which are not counted in `rows`.
     split: int = 0  # This many conversations became several examples.
+    undesirable: int = 0  # This many are labelled false, for KTO.
     stop_tokens: set[int] = field(default_factory=set)
     shapes: dict[str, None] = field(default_factory=dict)  # These are the names of the rows' shapes.
     unused_columns: dict[str, None] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class Tally:
             "removed",
             "unsampled",
             "split",
+            "undesirable",
         ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.chat |= other.chat

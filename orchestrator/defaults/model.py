@@ -46,7 +46,8 @@ def model_facts(recipe: Recipe) -> ModelFacts:
 
 def sequence_room(recipe: Recipe) -> Room:
     """Returns the limits on a derived `data.seq_len` for the recipe's model."""
-    context = min(model_facts(recipe).positions or _LONG_TOKENS, _MAX_TOKENS)
+    context = min(model_facts(recipe).positions or _LONG_TOKENS + recipe.new_tokens, _MAX_TOKENS + recipe.new_tokens)
+    context = max(2, context - recipe.new_tokens)
     return Room(context, min(context, USUAL_SEQ_LEN if recipe.training.from_scratch else _LONG_TOKENS))
 
 

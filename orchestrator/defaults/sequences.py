@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.recipe.schema import Data, Recipe
+from orchestrator.recipe.training import Objective
 from orchestrator.runs.records.training_inputs import DerivedSetting
 
 USUAL_SEQ_LEN = 2048  # A sequence of this length costs little more memory than a shorter one.
@@ -43,18 +44,22 @@ class Lengths:
     is_running_text: bool = False  # The data is text files, which have no rows to keep whole.
 
 
-def derive_sequences(data: Data, lengths: Lengths, room: Room, sides: int, batch: int | None) -> list[DerivedSetting]:
+def derive_sequences(
+    data: Data, lengths: Lengths, room: Room, objective: Objective, batch: int | None
+) -> list[DerivedSetting]:
     """Returns whichever of `data.seq_len` and `data.pack` the recipe leaves unset.
 
-    `sides` is 2 for preference pairs and otherwise 1, and `batch` is the result of `fixed_batch`.
+    `batch` is the result of `fixed_batch`.
     """
     seq_len, why_seq_len = (data.seq_len, "") if data.seq_len else _needed_length(lengths, room)
-    mean_tokens = lengths.tokens / max(1.0, lengths.examples)
+    mean_tokens, sides = lengths.tokens / max(1.0, lengths.examples), objective.sides
     step_tokens = (
         mean_tokens * min(MAX_EXAMPLES_FOR_TUNING, examples_per_step(lengths.examples, lengths.tokens)) / sides
     )
     if data.pack is not None:
         pack, why_pack = data.pack, ""
+    elif not objective.packs:
+        pack, why_pack = False, f"{objective.name} counts its batches in rows"
     elif batch:
         pack = lengths.tokens > (batch - 1) * sides * seq_len
         why_pack = "the steps are set, and get more to read" if pack else "packed, the data would not fill one batch"

@@ -21,6 +21,7 @@ _BATCH_TOKENS_PER_RUN_STEP = 16
 # Small data gets 1.5 epochs, since a repeat helps while the learning rate is low. A whole second epoch already overfits
 # answers that are hard to predict.
 _SMALL_DATA_EPOCHS, _REPEAT_UP_TO_EXAMPLES = 1.5, 30_000
+_MOST_SAMPLES = 256  # A derived batch of prompts gets at most this many answers, which one GPU can sample at once.
 _MIN_STEPS, _MAX_EPOCHS = 30, 10
 # Up to this many passes over text are nearly as good as new text (Muennighoff et al., arXiv 2305.16264).
 _USEFUL_PRETRAINING_EPOCHS = 4
@@ -46,6 +47,7 @@ def derive_settings(
     if recipe.command or recipe.data is None:
         return FilledRecipe(recipe, ())
     facts, derived = model_facts(recipe), list[DerivedSetting]()
+    objective = recipe.training.objective
 
     def fill(key: str, value: float, why: str) -> None:
         nonlocal recipe
@@ -56,9 +58,9 @@ def derive_settings(
 
     for setting in data.derived if data else ():
         fill(setting.key, setting.value, setting.why)
-    usual_len = min(USUAL_SEQ_LEN, facts.positions or USUAL_SEQ_LEN)
-    fill("data.seq_len", data.seq_len // recipe.training.objective.sides if data else usual_len, "a usual length")
-    fill("data.pack", True, "usual for much data")
+    usual_len = min(USUAL_SEQ_LEN, max(2, facts.positions - recipe.new_tokens) if facts.positions else USUAL_SEQ_LEN)
+    fill("data.seq_len", data.seq_len // objective.sides if data else usual_len, "a usual length")
+    fill("data.pack", objective.packs, "usual for much data")
     fill("train.batch_size", *_batch_size(recipe, data, full_run or recipe.train, affordable_tokens))
     if not has_fixed_length(recipe):
         fill("train.epochs", *_epochs(recipe, data))
@@ -74,6 +76,11 @@ def derive_settings(
         fill("lora.alpha", recipe.lora.alpha_or_default, "one rate then suits every rank")
     if _adapts_experts_by_default(recipe, facts):
         fill("lora.experts", True, "the experts hold most of the weights")
+    if objective.rows == "labelled" and data:
+        share = data.undesirable_share
+        ratio, why = (share / (1 - share) if 0 < share < 1 else 1.0), f"{share:.0%} of the rows are labelled false"
+        fill("kto.desirable_weight", float(f"{max(1.0, ratio):.2g}"), why)
+        fill("kto.undesirable_weight", float(f"{max(1.0, 1 / ratio):.2g}"), why)
     return FilledRecipe(recipe, tuple(derived))
 
 
@@ -113,8 +120,18 @@ def has_fixed_length(recipe: Recipe) -> bool:
 
 
 def tokens_per_step(recipe: Recipe, data: DataInfo | None) -> float:
-    """Returns the mean number of tokens in a batch. Without `data`, every sequence counts as full."""
-    return recipe.batch_size * (data.tokens / data.sequences if data and data.tokens else recipe.sequence_tokens)
+    """Returns the mean number of tokens in a batch. Sampled answers count as full, and so does all without `data`."""
+    mean = data.tokens / data.sequences + recipe.new_tokens if data and data.tokens else recipe.sequence_tokens
+    return recipe.batch_size * recipe.samples * mean
+
+
+def steps_to_evaluate(recipe: Recipe, sequences: float) -> float:
+    """Returns how many steps take as long as evaluating these sequences.
+
+    A forward pass is about a third of a step. Sampling is most of one, however few answers it has to give.
+    """
+    batches = sequences / (recipe.batch_size * recipe.samples)
+    return math.ceil(batches) if recipe.training.objective.samples_answers else batches / 3
 
 
 def total_steps(recipe: Recipe, data: DataInfo | None) -> int:
@@ -142,6 +159,12 @@ def _batch_size(recipe: Recipe, data: DataInfo | None, full_run: Train, affordab
     )
     size = min(max_examples, sequences.examples_per_step(all_examples, data.tokens / data.sampled_share))
     size, why = size * data.sequences / examples, f"suits {all_examples:,.0f} examples"
+    if not (objective := recipe.training.objective).packs:
+        # Every GPU has work even in a small batch, since the samples of a prompt are shared out.
+        size = max(
+            objective.least_batch, _gpus_asked(recipe) / recipe.samples, min(size, _MOST_SAMPLES / recipe.samples)
+        )
+        return min(sequences.round_batch_size(size), max(2, math.floor(all_sequences))), why
     tokens = min(full_run.tokens or math.inf, affordable_tokens)
     steps = full_run.fixed_steps or math.sqrt(tokens / _BATCH_TOKENS_PER_RUN_STEP)
     if steps < math.inf and data.tokens:
@@ -166,7 +189,7 @@ def _epochs(recipe: Recipe, data: DataInfo | None) -> tuple[float, str]:
     if data is None:
         return 1, "usual for much data"
     examples = (data.examples or data.sequences) / data.sampled_share
-    repeats = not (recipe.training.from_scratch or recipe.training.objective.compares)
+    repeats = recipe.training.objective.imitates and not recipe.training.from_scratch
     epochs = _SMALL_DATA_EPOCHS if repeats and examples <= _REPEAT_UP_TO_EXAMPLES else 1
     min_steps = max(_MIN_STEPS, 2 * (recipe.train.warmup_steps or 0))
     needed = math.ceil(min_steps * recipe.batch_size * data.sampled_share / data.sequences)

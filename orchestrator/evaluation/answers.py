@@ -7,7 +7,7 @@ from string import ascii_uppercase
 
 from orchestrator.evaluation.mathematics import number_spans, same_value
 from orchestrator.evaluation.records import ThoughtMarks
-from orchestrator.recipe.schema import Metric
+from orchestrator.recipe.values import Metric
 
 # A model may have learnt these marks around reasoning from its data, whatever its template uses.
 _USUAL_MARKS = (

@@ -1,5 +1,6 @@
 """Build an evaluation's prompts: read its rows as training would, and cut each where its last answer begins."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
@@ -12,6 +13,7 @@ from orchestrator.data.hold_out import eval_rows, eval_source
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.rows.parse import Skipped, parse_row
+from orchestrator.data.rows.prompts import parse_prompt, prompt_shape, reference_in
 from orchestrator.data.rows.shapes import is_named_for_messages, shape_of
 from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.tokenizing.encoder import Encoder
@@ -19,10 +21,12 @@ from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.evaluation.records import REQUEST_FILE, EvalRequest, Prompt, ThoughtMarks
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource, Eval
+from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.records import codec
 from orchestrator.storage.base import disk_errors
 from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import cache_dir, replace_text
+from orchestrator.text.json_line import as_json_line
 
 MAX_TOKENS = 32_768  # A prompt and its reference together may have this many tokens.
 _MARK_TOKENS = 32  # This many of a prompt's last tokens are searched for the mark that opens reasoning.
@@ -30,15 +34,17 @@ _MARK_TOKENS = 32  # This many of a prompt's last tokens are searched for the ma
 _UNANSWERED = "<no answer>"
 
 
-def build_request(settings: Eval, tokenizer: ModelTokenizer) -> EvalRequest:
+def build_request(settings: Eval, tokenizer: ModelTokenizer, objective: Objective = SFT) -> EvalRequest:
     """Returns the request for the recipe's `eval` section, with the rows of `eval.path` as tokenized prompts."""
     request = EvalRequest(**settings.model_dump(include={"metric", "max_new_tokens", "tasks", "max_rows"}))
     if not settings.path:
         return request
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
+    read = _prompt_with_reference if objective.samples_answers else _conversation
     for row in eval_rows(source, settings.max_rows):
         try:
-            prompt = encode_prompt(row.where, _conversation(row, source.model_copy(update={"split": "all"})), encoder)
+            prompt = encode_prompt(row.where, read(row, source.model_copy(update={"split": "all"})), encoder)
+            prompt = prompt.replace(columns=json.loads(as_json_line(row.fields))) if objective.keeps_columns else prompt
             choice = row.choice._asdict() if row.choice else {}
             prompts.append(prompt.replace(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
         except Skipped as reason:
@@ -47,25 +53,27 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer) -> EvalRequest:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
     request = request.replace(
-        closed_bits=closed_bits_of_files(settings.path) or None, thought_marks=_thought_marks(tokenizer)
+        closed_bits=closed_bits_of_files(settings.path) or None, thought_marks=thought_marks(tokenizer)
     )
     return request.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
-def without_trained(request: EvalRequest, trained: Iterable[PackedSequence]) -> EvalRequest:
+def without_trained(
+    request: EvalRequest, trained: Iterable[PackedSequence], *, with_answers: bool = True
+) -> EvalRequest:
     """Returns the request without the prompts that the run has trained on.
 
     This is for prompts that were named only after the run's data was prepared. If the run has trained on all of them,
     they are all kept with a warning, since the user must have meant that.
     """
     keys = [
-        shards.digest(np.array([*prompt.tokens, *prompt.reference_tokens], np.int64).tobytes())
+        shards.digest(np.array([*prompt.tokens, *prompt.reference_tokens * with_answers], np.int64).tobytes())
         for prompt in request.prompts
     ]
     prompt_keys, trained_keys = set(keys), set[str]()
     for sequence in trained:
         for start, end in pairwise([*np.flatnonzero(sequence.positions == 0), len(sequence.tokens)]):
-            end = start + np.flatnonzero(sequence.trained[start:end]).max(initial=0) + 1
+            end = start + np.flatnonzero(sequence.trained[start:end]).max(initial=0) + 1 if with_answers else end
             trained_keys |= prompt_keys & {shards.digest(sequence.tokens[start:end].tobytes())}
     unseen = tuple(prompt for prompt, key in zip(request.prompts, keys, strict=True) if key not in trained_keys)
     if len(unseen) == len(keys):
@@ -85,14 +93,20 @@ def write_request(request: EvalRequest) -> tuple[Path, list[Path]]:
     return path.parent, [path]
 
 
-def _thought_marks(tokenizer: ModelTokenizer) -> ThoughtMarks | None:
+def attached_prompt(sequence: PackedSequence, tokenizer: ModelTokenizer) -> Prompt:
+    """Returns a prepared prompt, with what its answers are judged by."""
+    prompt = Prompt(tokens=tuple(sequence.tokens[-_MARK_TOKENS:].tolist()), **sequence.attachment)
+    return prompt.replace(begins_thought=_begins_thought(prompt, tokenizer))
+
+
+def thought_marks(tokenizer: ModelTokenizer) -> ThoughtMarks | None:
     marks = tokenizer.renderer(tools=False).dialect.written_thought_marks
     return ThoughtMarks(start=marks[0], end=marks[1]) if marks else None
 
 
 def _begins_thought(prompt: Prompt, tokenizer: ModelTokenizer) -> bool:
     """Returns whether the prompt ends with the mark that opens reasoning."""
-    marks = _thought_marks(tokenizer)
+    marks = thought_marks(tokenizer)
     end: str = tokenizer.backend.decode(list(prompt.tokens[-_MARK_TOKENS:]), skip_special_tokens=False)
     return end.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
 
@@ -109,6 +123,13 @@ def encode_prompt(where: str, conversation: Conversation, encoder: Encoder) -> P
     if last.text == _UNANSWERED:
         return prompt
     return prompt.replace(reference=last.text or None, reference_tokens=tuple(tokens[trained[0] : trained[-1] + 1]))
+
+
+def _prompt_with_reference(row: Row, source: DataSource) -> Conversation:
+    """Returns the row as a run that samples its answers reads it, with any reference as the last turn."""
+    prompt, last_answer = parse_prompt(row, source, prompt_shape(row, source, "eval.prompt"), lambda remark: None)
+    reference = reference_in(row, source) or last_answer
+    return replace(prompt, turns=[*prompt.turns, *([Turn("assistant", reference)] if reference else [])])
 
 
 def _conversation(row: Row, source: DataSource) -> Conversation:

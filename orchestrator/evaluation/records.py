@@ -3,8 +3,9 @@
 import hashlib
 import math
 from contextlib import suppress
+from typing import Any
 
-from orchestrator.recipe.schema import Metric
+from orchestrator.recipe.values import Metric
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import RunKeys
@@ -29,6 +30,7 @@ class Prompt(Value):
     options: tuple[str, ...] | None = None  # Only a multiple-choice prompt has options.
     right_option: int | None = None
     begins_thought: bool | None = None  # The prompt has opened the reasoning, and the answer must close it.
+    columns: dict[str, Any] | None = None  # These are the row's own, if a reward function is to get them.
 
 
 class EvalRequest(Record):

@@ -1,8 +1,6 @@
 """Reads the rows that `orch generate` answers, and writes each back with its answer in a form that can be trained."""
 
-import base64
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,18 +11,16 @@ from orchestrator.data.chat.dialect import Spelling
 from orchestrator.data.formats import read_rows
 from orchestrator.data.formats.plain import lines_as_rows
 from orchestrator.data.formats.row import Row
-from orchestrator.data.rows.cells import is_blank
 from orchestrator.data.rows.multiple_choice import has_options, rewrite_multiple_choice
 from orchestrator.data.rows.parse import Skipped, parse_row
+from orchestrator.data.rows.prompts import STAND_IN, parse_prompt, prompt_shape
 from orchestrator.data.rows.shapes import ANSWER_TO, FINISH_REASON, columns_for, could_be_header, shape_of
 from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.sources import find_files
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
+from orchestrator.text.json_line import as_json_line
 
-_STAND_IN = "<generated answer>"  # This is both the name and the text of a column that stands in for the answer.
-# These parts of a row describe an answer that it has already, and so say nothing about the new one.
-_PARTS_OF_AN_ANSWER = ("label", "weight", "reasoning")
 _AS_MESSAGES = Spelling(reasoning_key="reasoning_content", call_reasoning_key="reasoning_content")
 _AS_TRAINED = DataSource(path="-", split="all")
 
@@ -62,24 +58,6 @@ def with_answer(
     return fields | {"answer": answer} | {name: value for name, value in optional.items() if value}
 
 
-def as_json_line(value: Any) -> bytes:
-    """Returns strict JSON. Bytes become base64, NaN becomes null, and dates and other values become text."""
-
-    def as_text(other: Any) -> str:
-        return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
-
-    text = json.dumps(_finite(value), ensure_ascii=False, default=as_text)
-    return text.encode(errors="backslashreplace") + b"\n"  # A lone surrogate then gets JSON's own escape.
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _could_be_header(source: DataSource, names: Iterable[str]) -> bool:
     """Returns whether a table with these columns could be trained once it has answers."""
     names = tuple(names)
@@ -88,32 +66,8 @@ def _could_be_header(source: DataSource, names: Iterable[str]) -> bool:
 
 
 def _conversation(row: Row, source: DataSource) -> Conversation:
-    """Returns the row's conversation up to where its last answer begins, whether or not it has that answer."""
-    set_aside = {name for part in _PARTS_OF_AN_ANSWER for name in columns_for(part, row.fields)} - {source.prompt}
-    fields = {name: cell for name, cell in row.fields.items() if name not in (*set_aside, FINISH_REASON)}
-    present = {part: columns_for(part, fields) for part in ("messages", "prompt", "text")}
-    filled = {part: [name for name in names if not is_blank(fields[name])] for part, names in present.items()}
-    named = source.prompt or (ANSWER_TO if not is_blank(fields.get(ANSWER_TO)) else None)
-    if not (named or any(present.values())):
-        columns = ", ".join(name.strip() for name in row.fields)
-        raise InputError(f"{row.where}: cannot find a prompt among the columns {columns:.400}. Name one with --prompt.")
-    if not (named or any(filled.values())):
-        raise Skipped("the prompt is empty")
-    # With no column named, the prompt's is found as in training, together with Alpaca's `input`.
-    named = named or next(iter(filled["messages"] or ([] if filled["prompt"] else filled["text"])), None)
-    row = row._replace(fields=fields | {_STAND_IN: _STAND_IN})
-    try:
-        shape = shape_of(row, _AS_TRAINED.model_copy(update={"prompt": named, "completion": _STAND_IN}))
-    except InputError as error:
-        raise InputError(str(error).partition(" Name the columns with")[0] + " Name one with --prompt.") from None
-    conversation = parse_row(row, shape, lambda remark: None)
-    assert isinstance(conversation, Conversation)
-    turns = conversation.turns[:-1]
-    while turns and turns[-1].role == "assistant":
-        turns.pop()
-    if not any(turn.text.strip() for turn in turns if turn.role != "system"):
-        raise Skipped("the prompt is empty")
-    return Conversation([turn._replace(trained=False) for turn in turns], conversation.tools, conversation.settings)
+    source = source.model_copy(update={"split": "all"})
+    return parse_prompt(row, source, prompt_shape(row, source, "--prompt"), lambda remark: None).conversation
 
 
 def _with_room_for_an_answer(fields: dict[str, Any]) -> dict[str, Any]:
@@ -129,11 +83,11 @@ def _with_room_for_an_answer(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _with_its_prompt(where: str, fields: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
     """Adds the prompt in a column of its own, unless training would find it among the row's columns."""
-    answered, turns = Row(where, json.loads(as_json_line(with_answer(fields, _STAND_IN)))), conversation.turns
+    answered, turns = Row(where, json.loads(as_json_line(with_answer(fields, STAND_IN)))), conversation.turns
     with suppress(InputError, Skipped):
         trained = parse_row(answered, shape_of(answered, _AS_TRAINED), lambda remark: None)
         is_same = (
-            isinstance(trained, Conversation) and trained.turns[:-1] == turns and trained.turns[-1].text == _STAND_IN
+            isinstance(trained, Conversation) and trained.turns[:-1] == turns and trained.turns[-1].text == STAND_IN
         )
         if is_same and not has_options(answered.fields, _AS_TRAINED):
             return fields

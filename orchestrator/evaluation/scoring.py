@@ -6,10 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.evaluation.answers import chosen_option, final_answer, is_right
-from orchestrator.evaluation.records import Answers, Evaluation, Prompt
+from orchestrator.evaluation.records import Answers, Evaluation, Prompt, ThoughtMarks
+from orchestrator.recipe.values import Metric
 
 _Z = 1.96  # This is the z-score of a 95% confidence interval.
 _SIGNIFICANCE_LEVEL = 0.05
+
+
+def final_or_none(text: str, prompt: Prompt, marks: ThoughtMarks | None) -> str | None:
+    """Returns an answer to the prompt without its reasoning, or None if that reasoning never ends."""
+    return final_answer(text, marks, begins_in_thought=bool(prompt.begins_thought))
+
+
+def grade(final: str | None, prompt: Prompt, metric: Metric, marks: ThoughtMarks | None) -> bool | None:
+    """Returns whether a final answer is right, or None if the prompt has no reference that the metric can use."""
+    if prompt.options and prompt.right_option is not None:
+        return chosen_option(final or "", prompt.options) == prompt.right_option
+    reference = final_answer(prompt.reference or "", marks)
+    return is_right(final or "", reference, metric) if reference else None
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,8 @@ class ScoredEvaluation:
         request = self.evaluation.order
         if answers is None:
             return [None] * len(request.prompts)
-        return [self._grade(*pair) for pair in zip(self._final_answers(answers), request.prompts, strict=True)]
+        pairs = zip(self._final_answers(answers), request.prompts, strict=True)
+        return [grade(final, prompt, request.metric, request.thought_marks) for final, prompt in pairs]
 
     def cut_off(self, answers: Answers | None) -> list[bool | None]:
         """Returns whether each answer was left unfinished. Such an answer is never right."""
@@ -61,21 +76,12 @@ class ScoredEvaluation:
         """Returns each answer without its reasoning, or None where it was cut off."""
         request, cut_off = self.evaluation.order, set(answers.cut_off_at)
         return [
-            None
-            if index in cut_off
-            else final_answer(text, request.thought_marks, begins_in_thought=bool(prompt.begins_thought))
+            None if index in cut_off else final_or_none(text, prompt, request.thought_marks)
             for index, (text, prompt) in enumerate(zip(answers.texts, request.prompts, strict=True))
         ]
 
-    def _grade(self, final: str | None, prompt: Prompt) -> bool | None:
-        request = self.evaluation.order
-        if prompt.options and prompt.right_option is not None:
-            return chosen_option(final or "", prompt.options) == prompt.right_option
-        reference = final_answer(prompt.reference or "", request.thought_marks)
-        return is_right(final or "", reference, request.metric) if reference else None
-
     def score(self, answers: Answers | None) -> Score | None:
-        judged = [grade for grade in self.grades(answers) if grade is not None]
+        judged = [is_correct for is_correct in self.grades(answers) if is_correct is not None]
         return Score(sum(judged), len(judged)) if judged else None
 
     def verdict(self) -> str:

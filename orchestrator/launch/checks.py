@@ -12,8 +12,9 @@ from orchestrator.data.preparation import prepare, warnings_for
 from orchestrator.data.sources import find_feeds
 from orchestrator.data.tokenizing.tokenizer import load_tokenizer
 from orchestrator.files.folder import LocalFile
-from orchestrator.launch import workdir
+from orchestrator.launch import rewards, workdir
 from orchestrator.launch.smoke import SUBSTITUTION_ADVICE
+from orchestrator.launch.teacher import check_teacher
 from orchestrator.messages.errors import InputError, OrchError, require_extra
 from orchestrator.messages.units import duration, size
 from orchestrator.models.config import read_config
@@ -97,11 +98,11 @@ def run_checks(
     return findings
 
 
-def enforce(recipe: Recipe, store: str | None, purpose: Purpose) -> None:
-    """Runs all checks, and raises one error that lists every failure."""
-    failed = [finding for finding in run_checks(recipe, store=store, purpose=purpose) if finding.status == "failed"]
-    if not failed:
-        return
+def enforce(recipe: Recipe, store: str | None, purpose: Purpose) -> list[Finding]:
+    """Runs all checks, and returns their findings. Raises one error that lists every failure."""
+    findings = run_checks(recipe, store=store, purpose=purpose)
+    if not (failed := [finding for finding in findings if finding.status == "failed"]):
+        return findings
     # Missing tools come first, since nothing works without them.
     failed.sort(key=lambda finding: finding.check != "tools")
     checks, lines = {finding.check for finding in failed}, list[str]()
@@ -262,6 +263,25 @@ def _check_model(setup: _Setup) -> CheckResults:
         yield "ok", f"{recipe.model}: its config{' and weights' * with_weights} can be read."
 
 
+def _check_teacher(setup: _Setup) -> CheckResults:
+    if setup.recipe and setup.recipe.teacher and setup.purpose != "resume":
+        check_teacher(setup.recipe, with_weights=setup.purpose != "smoke")
+        yield "ok", f"{setup.recipe.distill.teacher} can be read, and shares the model's tokenizer."
+
+
+def _check_rewards(setup: _Setup) -> CheckResults:
+    """Tries the rewards. A resumed run may lack its data here, so its functions are only loaded."""
+    if not (recipe := setup.recipe) or not recipe.grpo.reward:
+        return
+    if setup.purpose != "resume":
+        yield from (("warning", note) for note in rewards.try_rewards(recipe))
+        yield "ok", f"Tried on the first rows: {', '.join(reward.name for reward in recipe.grpo.reward)}."
+    elif rewards.has_reward_files(recipe):
+        rewards.try_loading(recipe)
+    if setup.remote and rewards.has_reward_files(recipe):
+        rewards.check_reward_packages(recipe)
+
+
 def _check_data(setup: _Setup) -> CheckResults:
     """Checks the data files and the tokenizer. Only `doctor` prepares a sample, since a launch prepares every row."""
     recipe = setup.recipe
@@ -371,6 +391,8 @@ _CHECKS = {
     "store": _check_store,
     "model": _check_model,
     "data": _check_data,
+    "teacher": _check_teacher,
+    "rewards": _check_rewards,
     "workdir": _check_workdir,
     "secrets": _check_secrets,
     "limits": _check_limits,

@@ -10,6 +10,7 @@ from orchestrator.defaults.training import derive_settings, total_steps
 from orchestrator.launch import checks, smoke
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.placement import JobDefinition, local_threads, place_job
+from orchestrator.launch.teacher import check_teacher_context
 from orchestrator.launch.uploads import Folders, digest_of_model_in_place, find_uploads
 from orchestrator.lineage.resolve import resolve_recipe
 from orchestrator.messages.errors import OrchError
@@ -74,7 +75,8 @@ def prepare_launch(
         options = replace(options, preempt_at=options.preempt_at or (smoke.KILL_AFTER_STEP,))
     options.check(recipe)
     progress("Checking the set-up")
-    checks.enforce(recipe, options.store, "smoke" if options.smoke else "launch")
+    findings = checks.enforce(recipe, options.store, "smoke" if options.smoke else "launch")
+    reward_warnings = [found.message for found in findings if (found.check, found.status) == ("rewards", "warning")]
     for provider in Providers().chosen(recipe.compute):
         provider.warm_up()  # SkyPilot's server takes half a minute to start, which overlaps the work below.
     store, prepared = open_store(store_url(options.store, recipe) or DEFAULT_STORE), None
@@ -86,6 +88,7 @@ def prepare_launch(
             as_full_run = recipe.changed("train", steps=full_run.steps) if full_run else recipe
             prepared = find_or_prepare(as_full_run, store, progress, advise or progress)
             check_launchable(prepared)
+            check_teacher_context(recipe, prepared.summary.longest)
         except OrchError as error:
             if options.smoke:
                 raise type(error)(f"{error}\n{smoke.SUBSTITUTION_ADVICE}") from error
@@ -96,7 +99,7 @@ def prepare_launch(
     data_warnings = (prepared.notes if options.smoke else warnings_for(recipe, prepared)) if prepared else []
     progress("Planning")
     launch_plan = plan_job(JobDefinition(recipe, job_of(recipe), data, setup, derived), store, options, group=group)
-    warnings = list(dict.fromkeys([*data_warnings, *model_warnings, *launch_plan.warnings]))
+    warnings = list(dict.fromkeys([*data_warnings, *reward_warnings, *model_warnings, *launch_plan.warnings]))
     return replace(launch_plan, prepared=prepared, warnings=warnings)
 
 

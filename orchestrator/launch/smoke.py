@@ -14,6 +14,7 @@ _STEPS = 6
 _MAX_SEQ_LEN = 512
 _MAX_BATCH = 4
 _MAX_ROWS = 256
+_MAX_NEW_TOKENS = 16
 SUBSTITUTION_ADVICE = (
     "A smoke test needs the recipe's tokenizer and data. To go on without them, substitute others:\n"
     "  --set tokenizer=HuggingFaceTB/SmolLM2-135M    any hub id or folder\n"
@@ -39,6 +40,11 @@ def shrink_recipe(recipe: Recipe) -> Recipe:
     batch_size = recipe.train.batch_size and min(recipe.train.batch_size, _MAX_BATCH)
     recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
     recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)
+    if recipe.training.objective.samples_answers:  # Random weights end no answer, and get few rewards.
+        recipe = recipe.changed(recipe.objective, max_new_tokens=min(recipe.new_tokens, _MAX_NEW_TOKENS))
+        recipe = recipe.changed("train", sampler="transformers", batch_size=min(batch_size or _MAX_BATCH, _MAX_BATCH))
+    if recipe.training.objective.has_reward:
+        recipe = recipe.changed("grpo", samples=min(recipe.samples, _MAX_BATCH), min_varied_share=0.0)
     changes = {
         # This also drops the real run's store, so only --store can name a bucket.
         "checkpoint": Checkpoint(every_steps=2),

@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.data.tokenizing.tokenizer import load_tokenizer
 from orchestrator.evaluation.prompts import build_request, write_request
 from orchestrator.launch import workdir
+from orchestrator.launch.rewards import has_reward_files, reward_files
 from orchestrator.lineage import adapters
 from orchestrator.lineage.results import model_digest
 from orchestrator.messages.errors import require_extra
@@ -15,6 +16,7 @@ from orchestrator.models.files import needed_paths
 from orchestrator.providers import wandb_login
 from orchestrator.providers.registry import capabilities_of
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.spec import TEACHER
 
 Folders = dict[str, tuple[Path, list[Path]]]  # Each kind of upload has its folder and the files that are sent.
 
@@ -39,6 +41,12 @@ def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str]
         files, left_behind = workdir.select_for_command(recipe)
         folders["workdir"] = Path(recipe.workdir), files
         warnings += left_behind
+    elif has_reward_files(recipe):
+        folders["workdir"] = reward_files(recipe)
+    if teacher := recipe.teacher:
+        of_teacher = find_uploads(teacher, stored=[kind.removeprefix(TEACHER) for kind in stored if TEACHER in kind])
+        folders |= {TEACHER + kind: folder for kind, folder in of_teacher.folders.items()}
+        warnings += of_teacher.warnings
     if "model" not in stored and any(is_remote) and (model := _model_folder(recipe)):
         files, left_behind = workdir.without_key_files(*model)
         folders["model"] = model[0], files
@@ -49,7 +57,7 @@ def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str]
         if recipe.eval.tasks and not (smoke or all(is_remote)):
             require_extra("lm-eval", "lm_eval", "eval.tasks")
         # A smoke test checks the prompts, but does not answer them.
-        order = build_request(recipe.eval, load_tokenizer(recipe))
+        order = build_request(recipe.eval, load_tokenizer(recipe), recipe.training.objective)
         folders |= {} if smoke else {"eval": write_request(order)}
     return Uploads(folders, warnings)
 

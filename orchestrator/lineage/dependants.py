@@ -36,6 +36,7 @@ class Dependency(NamedTuple):
     # dependant is done.
     lasting: bool = True
     key: str | None = None  # The key is set if the recipe names a place in the other run's folder.
+    trains: bool = False  # The files are read in every attempt, although the dependency is not lasting.
 
     def refers_to(self, source: RunSpec, dependant: RunSpec) -> bool:
         """Returns whether `source` is the run that was meant, and not a later one of the same name."""
@@ -49,6 +50,8 @@ def dependencies_of(store: Store, spec: RunSpec) -> Iterator[Dependency]:
     recipe, start = spec.recipe, spec.recipe.start
     if source := spec.job.source:
         yield Dependency(source.run, source.run_uid, source.step, lasting=False)
+    if spec.teacher:  # The result is whole without its teacher.
+        yield from (needed._replace(lasting=False, trains=True) for needed in dependencies_of(store, spec.teacher))
     parent, uploaded = parent_of(spec), [kind for kind in ("model", "adapter") if kind in spec.uploads]
     bases = {"model": recipe.model, "weights": start.weights, "adapter": start.adapter}
     for location in (location for kind, location in bases.items() if location and kind not in uploaded):
@@ -98,12 +101,12 @@ def check_sources(store: Store, spec: RunSpec, *, is_new: bool) -> None:
     dependencies = [
         dependency
         for dependency in dependencies_of(store, spec)
-        if is_new or dependency.lasting or dependency.key is None
+        if is_new or dependency.lasting or dependency.trains or dependency.key is None
     ]
     if is_new and (parent := parent_of(spec)):
         dependencies.append(parent)
     for dependency in dependencies:
-        if dependency.key and not dependency.lasting and not spec.job.runs_command:
+        if dependency.key and not (dependency.lasting or dependency.trains or spec.job.runs_command):
             continue  # The data has already been prepared, and only a repair reads its source again.
         if problem := _why_unavailable(store, dependency, spec):
             advice = "Nothing was rented. Launch it again." if is_new else "Launch a new run with --name."
@@ -115,13 +118,13 @@ def _why_unavailable(store: Store, dependency: Dependency, spec: RunSpec) -> str
     if (holder := lease.holder(store, dependency.run, store.now())) and holder.deleting:
         return "which is being deleted"
     if dependency.key:
-        exists = not dependency.lasting or store.list(f"{dependency.key}/")
+        exists = not (dependency.lasting or dependency.trains) or store.list(f"{dependency.key}/")
         return None if exists else f"whose {dependency.key} has been deleted meanwhile"
     if not is_run(store, dependency.run):
         return "which has been deleted meanwhile"
     if not dependency.refers_to(load_any_spec(store, dependency.run), spec):
         return "which has been deleted meanwhile. The run that now has that name is another"
-    if dependency.step is not None and dependency.lasting:
+    if dependency.step is not None and (dependency.lasting or dependency.trains):
         kept = [manifest for manifest in list_checkpoints(store, dependency.run) if manifest.step == dependency.step]
         if not kept:
             return f"which no longer has its checkpoint of step {dependency.step}"

@@ -31,8 +31,10 @@ from orchestrator.storage.open import open_store
 def resolve_recipe(recipe: Recipe, store: StoreName = None) -> Recipe:
     """Returns the recipe with a run or an adapter in `model` replaced by its base and a `start` section.
 
-    Any other recipe is returned unchanged, and so is a recipe that has been resolved already.
+    A teacher is resolved likewise. Any other recipe is returned unchanged, and so is one that is resolved already.
     """
+    if (teacher := recipe.teacher) and teacher.start == Start():
+        recipe = recipe.with_teacher(resolve_recipe(teacher, store))
     if recipe.command or not recipe.model or recipe.start.parent:
         return recipe
     try:

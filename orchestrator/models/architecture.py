@@ -118,6 +118,12 @@ class Architecture:
         )
         return 4 * sum(values * count for values, count in sizes)
 
+    def cache_bytes(self, tokens: int) -> int:
+        """Returns what one conversation of this length keeps while it is answered: keys, values and any state."""
+        return self.state_bytes + 4 * sum(
+            count * layer.kv_width * min(tokens, layer.window or tokens) for layer, count in self.kinds
+        )
+
     @property
     def head_params(self) -> int:
         return self.vocabulary * self.hidden

@@ -65,8 +65,13 @@ def context_of(config: Mapping[str, Any], recipe: Recipe) -> int | None:
 
 def check_within_context(config: Mapping[str, Any], recipe: Recipe, length: int, subject: str) -> None:
     """Raises InputError if a length is beyond the model's context. `subject` is the start of the message's sentence."""
-    if (context := context_of(config, recipe)) is None or length <= context:
+    if (context := context_of(config, recipe)) is None or length + recipe.new_tokens <= context:
         return
+    if recipe.new_tokens:
+        raise InputError(
+            f"{subject} {length:,} tokens and its answer {recipe.new_tokens:,}, but {recipe.model} has a context of "
+            f"{context:,}. Lower {recipe.objective}.max_new_tokens or data.seq_len."
+        )
     advice = f"Add --set data.seq_len={context}"
     longer = max(length, (recipe.data and recipe.data.seq_len) or 0)
     with suppress(InputError):

@@ -20,3 +20,17 @@ SNAPSHOT_RAM_SHARE = 0.75  # On a GPU machine, a checkpoint's snapshot may take 
 VLLM_GPU_SHARE, VLLM_RESERVED_BYTES = 0.9, 3 * 2**30
 # A machine for a model with recurrent layers has room for the state of at least this many conversations.
 LEAST_CONVERSATIONS = 16
+
+# A rank samples this many answers at once for each sequence of its micro-batch. Their cache then takes about as much
+# memory as training's activations, and the remedy for an overflow is the same for both.
+_SAMPLED_PER_SEQUENCE, _MOST_SAMPLED = 8, 256
+
+
+def sampled_at_once(micro_batch_size: int, answers: int) -> int:
+    """Returns how many of its `answers` in a step a rank samples together."""
+    return min(_SAMPLED_PER_SEQUENCE * micro_batch_size, _MOST_SAMPLED, answers)
+
+
+def vllm_sampler_bytes(params: int, cache_bytes: float) -> float:
+    """Returns the GPU memory that vLLM holds beside the trainer, for as long as the run lasts."""
+    return 2 * params + cache_bytes + VLLM_RESERVED_BYTES

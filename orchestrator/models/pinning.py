@@ -52,6 +52,8 @@ def pin_revisions(recipe: Recipe) -> Recipe:
         location = locations.open_location(recipe.model, recipe.revision)
         if revision := location.pin(defining_files):
             recipe = recipe.model_copy(update={"revision": revision})
+    if recipe.teacher:
+        recipe = recipe.with_teacher(pin_revisions(recipe.teacher))
     if recipe.data and recipe.data.sources:
         recipe = recipe.model_copy(update={"data": recipe.data.with_sources(_pinned_revision)})
     return recipe

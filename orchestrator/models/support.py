@@ -21,7 +21,12 @@ from orchestrator.models.config import (
     text_part,
 )
 from orchestrator.models.dimensions import Dimensions
+from orchestrator.models.parts import includes_embeddings
 from orchestrator.recipe.schema import Recipe
+
+# vLLM applies an adapter to these model types under the names that PEFT gives. It ignores one whose names it lacks.
+VLLM_ADAPTER_TYPES = ("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3")
+VLLM_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,21 @@ def _check_long_context(recipe: Recipe, config: Mapping[str, Any]) -> None:
         )
 
 
+def _check_sampler(recipe: Recipe, config: Mapping[str, Any]) -> None:
+    """Raises InputError if vLLM would sample from another model than the one that is trained."""
+    training, lora = recipe.training, recipe.lora
+    is_plain_adapter = not (lora.use_dora or includes_embeddings(lora.targets)) and lora.rank <= VLLM_ADAPTER_RANKS[-1]
+    problems = {
+        f"the architecture {config.get('model_type')}": config.get("model_type") not in VLLM_ADAPTER_TYPES,
+        "quantised weights": training.quantised or quantisation(config),
+        "an adapter that is not plain LoRA": training.adapter and not is_plain_adapter,
+        "an adapter with an extended context": training.adapter and recipe.extend_context,
+        "fp16": recipe.train.precision == "fp16",
+    }
+    if recipe.train.sampler == "vllm" and (problem := next(filter(problems.get, problems), None)):
+        raise InputError(f"train.sampler: vllm does not go with {problem}. Leave it out, to sample with transformers.")
+
+
 def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
     """Raises InputError if the recipe's way of training this model would fail on a rented machine."""
     training, model = recipe.training, str(recipe.model)
@@ -152,6 +172,7 @@ def check_trainable(recipe: Recipe, config: Mapping[str, Any]) -> None:
             f"Use {f'`method: {others}`' if others else 'another model'}."
         )
     _check_long_context(recipe, config)
+    _check_sampler(recipe, config)
     lora = recipe.lora
     if training.adapter and lora.experts and (lora.dropout or lora.use_dora):
         raise InputError(

@@ -94,7 +94,7 @@ def sized_for(job: JobProfile, steps: int) -> JobProfile:
     assert job.work
     tokens = max(1, steps) * job.work.tokens_per_step
     recipe, derived = derive_for_length(FilledRecipe(job.recipe, job.derived), job.data, tokens)
-    work = replace(job.work, batch_size=recipe.batch_size)
+    work = replace(job.work, batch_size=recipe.batch_size * recipe.samples)
     most_steps = total_steps(recipe, job.data) if job.data or recipe.train.tokens else job.most_steps
     steps = min(most_steps, math.ceil(tokens / work.tokens_per_step))
     return replace(job, recipe=recipe, derived=derived, work=work, steps=steps, most_steps=most_steps)

@@ -7,7 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.defaults.training import USUAL_BATCH_SIZE, derive_settings, has_fixed_length, total_steps
+from orchestrator.defaults.training import (
+    USUAL_BATCH_SIZE,
+    derive_settings,
+    has_fixed_length,
+    steps_to_evaluate,
+    tokens_per_step,
+    total_steps,
+)
 from orchestrator.files.bucket import in_bucket
 from orchestrator.messages.errors import InputError, OrchError, no_such_data
 from orchestrator.models.architecture import Architecture
@@ -19,7 +26,7 @@ from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
 from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
-from orchestrator.planning.performance.workload import Workload
+from orchestrator.planning.performance.workload import SamplingWork, Workload
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 
@@ -62,16 +69,16 @@ class JobProfile:
 
     @property
     def evaluation_steps(self) -> float:
-        """The number of training steps that would take as long as the evaluations and any reference scores.
-
-        Those need only a forward pass, which is about a third of a training step.
-        """
-        train, held_out = self.recipe.train, self.data.eval_sequences if self.data else 0
-        sequences = held_out * (1 + math.ceil(self.steps / (train.eval_every_steps or self.steps)))
-        if self.recipe.training.objective.has_reference:
-            trained_sequences = self.steps * self.recipe.batch_size
-            sequences += held_out + min(trained_sequences, self.data.sequences if self.data else trained_sequences)
-        return sequences / self.recipe.batch_size / 3
+        """The number of training steps that would take as long as the evaluations and any reference scores."""
+        recipe, held_out = self.recipe, self.data.eval_sequences if self.data else 0
+        evaluations = 1 + math.ceil(self.steps / (recipe.train.eval_every_steps or self.steps))
+        trained, scored = self.steps * recipe.batch_size, 0
+        if recipe.training.objective.has_reference:
+            scored = held_out + min(trained, self.data.sequences if self.data else trained)
+        if recipe.training.objective.rows == "labelled":
+            # KTO scores each batch anew with its answers swapped: once for the reference, and again in training.
+            scored = 2 * (held_out + trained) + trained + evaluations * held_out
+        return evaluations * steps_to_evaluate(recipe, held_out) + steps_to_evaluate(recipe, scored)
 
 
 def describe_job(
@@ -88,19 +95,19 @@ def describe_job(
         if (recipe.compute.hours or 0) > _MAX_HOURS:
             raise InputError(f"compute.hours may be {_MAX_HOURS:,} at most.")
         return JobProfile(recipe)
-    builtin = builtin_config(recipe.model)
-    config = builtin or read_config(recipe.model, recipe.revision)
+    config = builtin_config(recipe.model) or read_config(recipe.model, recipe.revision)
     if setup is None:
         check_trainable(recipe, config)
-    files = WeightFiles(recipe.model, recipe.revision)
-    model = read_architecture(config, recipe.model) if builtin else measure_architecture(config, files)
+    model, teacher = _architecture(recipe), _architecture(recipe.teacher) if recipe.teacher else None
     # A plan can do without the data's files, but a launch cannot.
     paths = (Path(source.path) for source in recipe.data.sources)
     notes = [no_such_data(path) for path in paths if path.is_absolute() and not path.exists()]
     spread, has_steps = (1.0, 1.0), has_fixed_length(recipe)
     # A sequence may be longer than the context if it packs examples that are not, which only the data can show.
     longest = seq_len = recipe.data.seq_len or 0
-    if data is None and (_depends_on_data(recipe) or seq_len > (context_of(config, recipe) or seq_len)):
+    if data is None and (
+        _depends_on_data(recipe) or seq_len + recipe.new_tokens > (context_of(config, recipe) or math.inf)
+    ):
         from orchestrator.planning.data_amount import find_data_amount  # This module is slow to import.
 
         data, amount_spread, note, problem, counted_longest = find_data_amount(recipe)
@@ -123,28 +130,47 @@ def describe_job(
         with suppress(OrchError):  # A plan needs neither the tokenizer nor the weights.
             setup, setup_notes = decide_setup(recipe, data)
             notes += setup_notes
-    work = workload(recipe, model, data, setup or basic_setup(recipe, config))
+    work = workload(recipe, model, data, setup or basic_setup(recipe, config), teacher)
     # A derived batch size must not rule out the number of GPUs that the model needs.
     if any(setting.key == "train.batch_size" for setting in derived):
         work = replace(work, ranks_always_allowed=USUAL_BATCH_SIZE)
     notes += work.caveats()
-    is_uploaded = os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights
-    upload_bytes = work.base_bytes if is_uploaded else 0
+    upload_bytes = work.base_bytes * _is_stored(recipe) + work.teacher_bytes * _is_stored(recipe.teacher or recipe)
     prompts = count_prompts(recipe.eval)
     job = JobProfile(recipe, work, steps, data, upload_bytes, tuple(notes), spread, has_known_size, prompts, derived)
     return replace(job, most_steps=steps)
 
 
-def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: ModelSetup = DEFAULT_SETUP) -> Workload:
+def _architecture(recipe: Recipe) -> Architecture:
+    if builtin := builtin_config(location := str(recipe.model)):
+        return read_architecture(builtin, location)
+    return measure_architecture(read_config(location, recipe.revision), WeightFiles(location, recipe.revision))
+
+
+def _is_stored(recipe: Recipe) -> bool:
+    """Returns whether a machine reads the recipe's model from a bucket, and not from the hub."""
+    return bool(os.path.isabs(location := str(recipe.model)) or in_bucket(location) or recipe.start.weights)
+
+
+def workload(
+    recipe: Recipe,
+    model: Architecture,
+    data: DataInfo | None,
+    setup: ModelSetup = DEFAULT_SETUP,
+    teacher: Architecture | None = None,
+) -> Workload:
     """Returns the work of one step. Without prepared data, every sequence counts as full and every token as trained."""
     assert recipe.data
+    mean_tokens = tokens_per_step(recipe, data) / (sequences := recipe.batch_size * recipe.samples)
+    trained_share = data.trained_tokens / data.tokens if data and data.tokens else 1.0
+    sampling = SamplingWork(recipe.new_tokens, recipe.samples, recipe.train.sampler == "vllm", teacher)
     return Workload(
         model=replace(model, vocabulary=max(model.vocabulary, setup.vocabulary)),
         setup=setup,
         new_rows=len(setup.rows) + max(0, setup.vocabulary - model.vocabulary),
         training=recipe.training,
         seq_len=recipe.sequence_tokens,
-        batch_size=recipe.batch_size,
+        batch_size=sequences,
         lora_rank=recipe.lora.rank,
         lora_dropout=recipe.lora.dropout,
         lora_targets=recipe.lora.targets,
@@ -156,8 +182,9 @@ def workload(recipe: Recipe, model: Architecture, data: DataInfo | None, setup: 
         sdpa=recipe.train.attention == "sdpa",
         deterministic=recipe.train.deterministic,
         headroom=recipe.compute.headroom,
-        fill=min(1.0, data.tokens / data.sequences / data.seq_len) if data and data.tokens else 1.0,
-        trained_share=data.trained_tokens / data.tokens if data and data.tokens else 1.0,
+        fill=min(1.0, mean_tokens / (data.seq_len + recipe.new_tokens if data and data.tokens else mean_tokens)),
+        trained_share=recipe.new_tokens / mean_tokens if recipe.new_tokens else trained_share,
+        sampling=sampling if recipe.new_tokens else None,
     )
 
 
@@ -169,4 +196,4 @@ def _depends_on_data(recipe: Recipe) -> bool:
 
 def _nominal_steps(recipe: Recipe) -> int:
     tokens = (recipe.train.epochs or 1) * _NOMINAL_TOKENS
-    return math.ceil(min(tokens / recipe.sequence_tokens / recipe.batch_size, 1e15))
+    return math.ceil(min(tokens / tokens_per_step(recipe, None), 1e15))

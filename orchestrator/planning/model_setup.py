@@ -115,12 +115,17 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     )
     if setup.vocabulary and recipe.training.adapter:
         _check_growth(recipe, text_config, vocabulary)
+    if recipe.train.sampler == "vllm" and recipe.training.adapter and (setup.rows or setup.vocabulary):
+        raise InputError(
+            "train.sampler: vllm cannot load the rows that this adapter must learn for new tokens. Leave it out, or "
+            "start from a model that knows its chat template."
+        )
     notes = list(_notes(recipe, setup, vocabulary, [tokenizer.backend.id_to_token(token) for token in setup.rows]))
     # Programs that load an adapter stop generating at these tokens.
     base_stops = token_ids(generation.get("eos_token_id")) or stops
     base_stops = [token for token in base_stops if 0 <= token < min(vocabulary, tokenizer.size)]
     new_stops = tuple(token for token in data.stop_tokens if token not in base_stops)
-    if new_stops and base_stops and recipe.training.adapter and not recipe.training.objective.compares:
+    if new_stops and base_stops and recipe.training.adapter and recipe.training.objective.imitates:
         setup = setup.replace(closing_token=base_stops[0], new_stops=new_stops)
         new, known = (tokenizer.backend.id_to_token(token) for token in (new_stops[0], base_stops[0]))
         notes.append(f"{known} is trained after each example's last {new}, since the base stops only at that.")

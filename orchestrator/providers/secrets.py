@@ -19,7 +19,8 @@ def worker_env(spec: RunSpec) -> dict[str, str]:
     if problem := next(secret_problems(recipe), None):
         raise InputError(problem)
     env = _requested_variables(recipe) | withheld_values(recipe)
-    if HUB_TOKEN not in env | recipe.env and (token := hub.token()) and _model_needs_token(spec):
+    models = filter(None, (spec, spec.teacher))
+    if HUB_TOKEN not in env | recipe.env and (token := hub.token()) and any(map(_model_needs_token, models)):
         env[HUB_TOKEN] = token
     # A mirror's token goes with the mirror's address, or the machine would show it to the public hub.
     return env | (from_environment("HF_ENDPOINT") if HUB_TOKEN in env and "HF_ENDPOINT" not in recipe.env else {})

@@ -6,9 +6,10 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from orchestrator.recipe.schema import DataSource, Recipe, Section
+from orchestrator.recipe.schema import DataSource, Recipe
 from orchestrator.recipe.secrets import reveal_secrets, without_secrets
 from orchestrator.recipe.tags import IF_SET, Affects
+from orchestrator.recipe.values import Section
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

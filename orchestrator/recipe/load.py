@@ -16,9 +16,11 @@ from orchestrator.recipe import document
 from orchestrator.recipe.document import Document
 from orchestrator.recipe.keys import SECTIONS
 from orchestrator.recipe.messages import explain
+from orchestrator.recipe.objective_settings import spell_out_rewards
 from orchestrator.recipe.rules import KeyPath, cross_check, is_auto
-from orchestrator.recipe.schema import Recipe
+from orchestrator.recipe.schema import MAX_EVAL_NEW_TOKENS, Recipe
 from orchestrator.recipe.secrets import misplaced_secrets, withhold
+from orchestrator.recipe.training import DPO
 from orchestrator.recipe.values import MAX_NAME_LENGTH, RUN_PREFIX
 from orchestrator.text.cleaning import redact_secrets
 
@@ -34,6 +36,7 @@ _SOURCE_PATH_KEYS = ("path", "eval_path")
 # These settings hold a local path, a URL or an id on the hub.
 _LOCATIONS: tuple[KeyPath, ...] = (
     *(("model",), ("tokenizer",), ("start", "adapter"), ("eval", "path")),
+    *(("distill", key) for key in ("teacher", "adapter", "tokenizer")),
     *(("data", key) for key in (*_SOURCE_PATH_KEYS, "chat_template")),
 )
 # These settings are never an id on the hub.
@@ -110,6 +113,7 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
         settings["train"].setdefault("schedule", "wsd")
     _expand_mix_entries(settings.get("data"))
     _resolve_paths(settings, folder, set_paths)
+    _resolve_reward_files(settings, folder, set_paths)
 
     problems = list(cross_check(settings))
     problems += [problem for problem in misplaced_secrets(settings) if folder or problem[0] in set_paths]
@@ -127,7 +131,17 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
             report.append((line, f"{source}:{line}: {text}" if line else f"{source}: {text}"))
     if report:
         raise InputError(list_some([redact_secrets(text) for _, text in sorted(report)], _MAX_REPORTED, "\n"))
+    if folder and recipe.eval.path:
+        return recipe.changed(
+            "eval", **{key: value for key, value in eval_defaults(recipe).items() if key not in settings["eval"]}
+        )
     return recipe
+
+
+def eval_defaults(recipe: Recipe) -> dict[str, object]:
+    """Returns the settings of `eval` that judge a run's answers as its training did, if it samples them."""
+    metric = {"metric": metrics[0]} if (metrics := recipe.grpo.metrics) else {}
+    return {"max_new_tokens": min(recipe.new_tokens, MAX_EVAL_NEW_TOKENS), **metric} if recipe.new_tokens else {}
 
 
 def _apply(settings: dict[str, Any], setting: str) -> KeyPath:
@@ -198,11 +212,27 @@ def _resolve_paths(settings: dict[str, Any], folder: Path | None, set_paths: lis
         if not isinstance(value, str) or not value or "://" in value or "\0" in value or value.startswith(RUN_PREFIX):
             continue
         is_from_set = path in set_paths or (len(path) > 2 and path[:2] in set_paths)
-        bases = [base for base in (Path.cwd() if is_from_set else None, folder) if base]
-        paths = [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
+        paths = _possible_paths(value, folder, is_from_set=is_from_set)
         existing = next(filter(os.path.exists, paths), None)
         if paths and (existing or path in _FOLDERS or not _may_be_hub_id(value)):
             section[path[-1]] = existing or paths[0]
+
+
+def _resolve_reward_files(settings: dict[str, Any], folder: Path | None, set_paths: list[KeyPath]) -> None:
+    """Spells `grpo.reward` out and makes the paths of its functions absolute, in place."""
+    if not (value := _value_at(settings, ("grpo", "reward"))):
+        return
+    settings["grpo"]["reward"] = entries = spell_out_rewards(value)
+    for entry in (entry for entry in entries if isinstance(entry, dict)):
+        file, _, function = str(entry.get("reward")).strip().rpartition(":")
+        is_from_set = ("grpo", "reward") in set_paths or ("grpo",) in set_paths
+        if file.strip().endswith(".py") and (paths := _possible_paths(file.strip(), folder, is_from_set=is_from_set)):
+            entry["reward"] = f"{next(filter(os.path.exists, paths), paths[0])}:{function}"
+
+
+def _possible_paths(value: str, folder: Path | None, *, is_from_set: bool) -> list[str]:
+    bases = [base for base in (Path.cwd() if is_from_set else None, folder) if base]
+    return [os.path.abspath(base / os.path.expanduser(value)) for base in bases]
 
 
 def absolute_location(value: str) -> str:
@@ -224,6 +254,8 @@ def read_stored(settings: dict[str, Any]) -> tuple[Recipe, tuple[str, ...]]:
     if isinstance(train := settings.get("train"), dict):
         # A run from before fused kernels existed must go on without them, to keep its results bit for bit.
         settings = settings | {"train": {"fused_kernels": False} | train}
+    if settings.get("objective") != DPO.name:  # Earlier versions stored a `dpo.beta` with every run.
+        settings = {key: value for key, value in settings.items() if key != "dpo"}
     try:
         return Recipe.model_validate(settings), ()
     except ValidationError as error:

@@ -8,8 +8,10 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.messages.errors import did_you_mean
 from orchestrator.recipe.keys import all_keys
+from orchestrator.recipe.objective_settings import Reward
 from orchestrator.recipe.rules import KeyPath, Problem
 from orchestrator.recipe.schema import DataSource, OwnHost
+from orchestrator.recipe.values import Section
 
 # This maps the names that other trainers use to the recipe's keys.
 _KNOWN_AS = {
@@ -24,8 +26,12 @@ _KNOWN_AS = {
     "dataset": "data.path",
     "r": "lora.rank",
     "rope_scaling": "extend_context",
+    "num_generations": "grpo.samples",
+    "max_completion_length": "grpo.max_new_tokens",
+    "reward_funcs": "grpo.reward",
     "betas": "train.adam_beta1",
 }
+_ENTRIES: dict[str, type[Section]] = {"data.mix": DataSource, "compute.hosts": OwnHost, "grpo.reward": Reward}
 # This is keyed by the first word of pydantic's type of error.
 _MUST_BE = {
     "int": "a whole number",
@@ -83,7 +89,8 @@ def _requirement(detail: ErrorDetails) -> str:
 
 def _suggest_key(dotted: str) -> str:
     parent, _, leaf = dotted.rpartition(".")
-    if known := {"data.mix": DataSource.model_fields, "compute.hosts": OwnHost.model_fields}.get(parent):
+    if entry := _ENTRIES.get(parent):
+        known = entry.model_fields
         return did_you_mean(leaf, known) or f" An entry takes: {', '.join(known)}."
     keys = all_keys()
     elsewhere = [key for key in keys if key.rpartition(".")[2] == leaf]

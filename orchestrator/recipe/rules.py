@@ -6,7 +6,7 @@ They read the raw settings, so that their findings join the report even when a v
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from orchestrator.recipe.training import OBJECTIVES, SFT
+from orchestrator.recipe.training import OBJECTIVES, SFT, Objective
 
 KeyPath = tuple[str | int, ...]
 Problem = tuple[KeyPath, str]
@@ -32,18 +32,18 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
     else:
         if not get("model"):
             yield ("model",), "model is missing. Give a hub id or a folder, or a command of your own."
-        for dotted in ("workdir", "setup", "requirements", "compute.hours"):
+        for dotted in ("setup", "compute.hours"):
             if get(dotted):
                 yield tuple(dotted.split(".")), f"{dotted} applies only to a recipe with a command."
+        for key in ("workdir", "requirements"):
+            if get(key) and ".py" not in str(get("grpo.reward")):
+                yield (key,), f"{key} applies only to a recipe with a command or a reward function."
     if (get("data") or not get("command")) and not (get("data.path") or get("data.mix")):
         yield ("data",), "data.path is missing. Give a file, a folder, an s3:// address or a hub id."
+    objective = OBJECTIVES.get(str(get("objective")).strip().lower(), SFT)
     if isinstance(get("data"), Mapping):
-        yield from _check_sources(get("data"))
-    for dotted in dict.fromkeys(key for objective in OBJECTIVES.values() for key in objective.recipe_keys):
-        names = [name for name, objective in OBJECTIVES.items() if dotted in objective.recipe_keys]
-        if get(dotted) and str(get("objective") or SFT.name).lower() not in names:
-            choices = " or ".join(f"`objective: {name}`" for name in names)
-            yield tuple(dotted.split(".")), f"{dotted} applies only with {choices}."
+        yield from _check_sources(get("data"), objective)
+    yield from _check_objective(get, objective)
     if get("eval") and not (get("eval.path") or get("eval.tasks")):
         yield ("eval",), "eval needs eval.path, a file of prompts, or eval.tasks."
     yield from _check_length(get)
@@ -59,6 +59,32 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
         yield ("train", "offload"), "train.offload needs train.zero_stage 2 or 3."
     if _flag(get("train.activation_offload")) and _flag(get("train.activation_checkpointing")) is False:
         yield ("train", "activation_offload"), "train.activation_offload needs train.activation_checkpointing."
+
+
+def _check_objective(get: Callable[[str], Any], objective: Objective) -> Iterator[Problem]:
+    """Checks the keys that an objective needs or rules out. `get` returns a dotted key's value."""
+    for dotted in dict.fromkeys(key for other in OBJECTIVES.values() for key in other.recipe_keys):
+        if get(dotted) and dotted not in objective.recipe_keys:
+            names = (f"`objective: {name}`" for name, other in OBJECTIVES.items() if dotted in other.recipe_keys)
+            yield tuple(dotted.split(".")), f"{dotted} applies only with {' or '.join(names)}."
+    if get("dpo.simpo_gamma") and str(get("dpo.loss")).lower() != "simpo":
+        yield ("dpo", "simpo_gamma"), "dpo.simpo_gamma applies only with dpo.loss: simpo."
+    if objective.has_reward and not get("grpo.reward"):
+        yield ("grpo",), "grpo.reward is missing. Give exact, contains, number, or a function like rewards.py:score."
+    if "distill" in objective.recipe_keys and not get("distill.teacher"):
+        yield ("distill",), "distill.teacher is missing. Give a hub id, a folder or run:NAME."
+    if objective.rows == "labelled" and str(get("train.batch_size")) == "1":
+        yield ("train", "batch_size"), "train.batch_size must be 2 or more, since KTO compares a batch's rows."
+    if _flag(get("data.pack")) and not objective.packs:
+        yield ("data", "pack"), f"data.pack does not go with `objective: {objective.name}`. Leave it out."
+    unfit_for_sampling = {
+        "zero_stage": str(get("train.zero_stage")) == "3",
+        "context_parallel": str(get("train.context_parallel") or 1) != "1",
+        "precision": str(get("train.precision")).lower() == "fp8",
+    }
+    for key in (key for key, is_set in unfit_for_sampling.items() if is_set and objective.samples_answers):
+        why = "each GPU samples by itself, from a whole model in 16 bits or 4"
+        yield ("train", key), f"train.{key}: {get(f'train.{key}')} does not go with {objective.name}, since {why}."
 
 
 def _flag(value: object) -> bool | None:
@@ -103,7 +129,7 @@ def _holds_rows_out(data: Any) -> bool:
     return has_fraction or any(isinstance(source, Mapping) and source.get("eval_path") for source in (data, *entries))
 
 
-def _check_sources(data: Mapping[str, Any]) -> Iterator[Problem]:
+def _check_sources(data: Mapping[str, Any], objective: Objective) -> Iterator[Problem]:
     entries = data["mix"] if isinstance(data.get("mix"), list) else []
     if entries and data.get("path"):
         yield ("data", "mix"), "data.path and data.mix exclude each other. Make the path an entry of the mix."
@@ -112,7 +138,8 @@ def _check_sources(data: Mapping[str, Any]) -> Iterator[Problem]:
             yield ("data", key), f"data.{key} describes one source. Move it into an entry of data.mix."
     sections: list[tuple[KeyPath, Any]] = [(("data", "mix", index), entry) for index, entry in enumerate(entries)]
     for path, source in [(("data",), data), *sections]:
-        if isinstance(source, Mapping) and source.get("prompt") and not source.get("completion"):
+        lacks_answer = isinstance(source, Mapping) and source.get("prompt") and not source.get("completion")
+        if lacks_answer and not objective.samples_answers:
             yield path, "data.prompt and data.completion go together. Name both columns."
         if isinstance(source, Mapping) and source.get("eval_split") and not source.get("eval_path"):
             yield path, "data.eval_split needs data.eval_path, which may be the same as the path."

@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from orchestrator.recipe.objective_settings import Distill, Dpo, Grpo, Kto
 from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
-from orchestrator.recipe.training import METHODS, OBJECTIVES, OWN_SCRIPT, SFT, Method, ObjectiveName, Training
+from orchestrator.recipe.training import (
+    DPO,
+    DPO_LOSSES,
+    METHODS,
+    OBJECTIVES,
+    OWN_SCRIPT,
+    SFT,
+    Method,
+    Objective,
+    ObjectiveName,
+    Training,
+)
 from orchestrator.recipe.values import (
     Address,
     Choices,
@@ -17,10 +30,12 @@ from orchestrator.recipe.values import (
     Digit,
     Gpu,
     Lowercased,
+    Metric,
     Name,
     Natural,
     Positive,
     Rate,
+    Section,
     Share,
     Spans,
     Text,
@@ -32,17 +47,8 @@ from orchestrator.recipe.values import (
 Market = Literal["auto", "spot", "on-demand", "deadline"]
 Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
-
-Metric = Literal["exact", "contains", "number"]
-
-MAX_EVAL_ROWS = 10_000
+MAX_EVAL_ROWS, MAX_EVAL_NEW_TOKENS = 10_000, 32_768
 DEFAULT_ALPHA = 32.0
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
 
 
 class DataSource(Section):
@@ -70,7 +76,7 @@ class Data(Section):
     mix: Annotated[tuple[DataSource, ...], Field(max_length=100), DATA | SPEED | IF_SET] = ()
     """Several sources in place of `path`, like `[{path: a.jsonl, weight: 3}, {path: owner/name}]`."""
     seq_len: Annotated[Count | None, Field(ge=2), DATA | SPEED] = None
-    """Tokens in a sequence, or in a side of a pair. Longer examples are cut, and text is split. Derived unless set."""
+    """Tokens in a sequence, a side of a pair, or a prompt to answer. Longer examples are cut. Derived unless set."""
     prompt: Annotated[Text | None, DATA] = None
     """The prompt's column, where it cannot be recognised."""
     completion: Annotated[Text | None, DATA] = None
@@ -134,7 +140,7 @@ class Train(Section):
     tokens: Annotated[Tokens | None, WORK] = None
     """Tokens to read, like `10B`, in place of a number of steps or epochs."""
     batch_size: Annotated[Count | None, WEIGHTS | SPEED] = None
-    """Sequences per optimizer step, over all ranks. Derived unless set."""
+    """Sequences or prompts per optimizer step, over all ranks. Derived unless set."""
     learning_rate: Annotated[Positive | None, TUNING] = None
     """The peak rate. Derived unless set."""
     schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], Lowercased, TUNING] = "cosine"
@@ -189,6 +195,8 @@ class Train(Section):
     """Use Liger's kernels for norms, activations and rotary embeddings, on a GPU and where they apply."""
     compile: Annotated[bool, SPEED | MACHINE] = False
     """Use `torch.compile`, in place of Liger's kernels. It has no effect under ZeRO-3."""
+    sampler: Annotated[Literal["transformers", "vllm"], Lowercased, SPEED | MACHINE | IF_SET] = "transformers"
+    """What samples the answers of `grpo` and `distill`. vLLM is quicker, and holds a second copy of the model."""
     deterministic: Annotated[bool, SPEED] = False
     """Use only deterministic GPU kernels, so that a resumed run has the same bits."""
 
@@ -234,11 +242,6 @@ class Lora(Section):
         return self.model_copy(update={"targets": named or self.targets})
 
 
-class Dpo(Section):
-    beta: Annotated[Positive, WEIGHTS | IF_SET] = 0.1
-    """How firmly the model is held to its start. Higher means less change."""
-
-
 class Start(Section):
     adapter: Annotated[Text | None, WEIGHTS | IF_SET] = None
     """A PEFT folder to go on from, on top of `model`. Filled in where `model` names an adapter."""
@@ -267,8 +270,8 @@ class Eval(Section):
     """The split of `path`. Default: the one for validation, or else for testing."""
     max_rows: Annotated[Count, Field(le=MAX_EVAL_ROWS), TUNING] = 100
     """Use only the first rows, also of each of `tasks`."""
-    max_new_tokens: Annotated[Count, Field(le=32_768), TUNING] = 256
-    """Where an answer is cut off."""
+    max_new_tokens: Annotated[Count, Field(le=MAX_EVAL_NEW_TOKENS), TUNING] = 256
+    """Where an answer is cut off. This and `metric` follow `grpo` or `distill`, unless they are set."""
     tasks: Annotated[tuple[Text, ...], CommaSeparated, TUNING | MACHINE] = ()
     """Benchmarks of `lm-eval`, like `[arc_easy]`."""
 
@@ -384,11 +387,11 @@ class Recipe(Section):
     command: Annotated[Text | None, SCRIPT | WORK] = None
     """Your own shell command, in place of `method`."""
     workdir: Annotated[Text | None, SCRIPT | WORK] = None
-    """The folder uploaded for `command`. Default: the recipe's."""
+    """The folder uploaded for `command`. Default: the recipe's. Set it too if a reward function reads other files."""
     setup: Annotated[Text | None, MACHINE] = None
     """A shell command run once on each machine before `command`."""
     requirements: Annotated[Text | None, MACHINE] = None
-    """A pip requirements file in `workdir`, installed before `command`."""
+    """A pip requirements file in `workdir`, installed before `command` or for a reward function."""
     env: Annotated[dict[Variable, str], SCRIPT | TUNING] = {}
     """Environment variables for the worker. They are stored with the run, unless they are secrets."""
     secrets: Annotated[tuple[Variable, ...], CommaSeparated, MACHINE] = ()
@@ -401,6 +404,9 @@ class Recipe(Section):
     train: Train = Train()
     lora: Lora = Lora()
     dpo: Dpo = Dpo()
+    kto: Kto = Kto()
+    grpo: Grpo = Grpo()
+    distill: Distill = Distill()
     start: Start = Start()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
@@ -411,13 +417,45 @@ class Recipe(Section):
 
     @property
     def training(self) -> Training:
-        return OWN_SCRIPT if self.command else METHODS[self.method or "lora"].with_objective(OBJECTIVES[self.objective])
+        return OWN_SCRIPT if self.command else METHODS[self.method or "lora"].with_objective(self._objective_traits)
+
+    @property
+    def _objective_traits(self) -> Objective:
+        objective = DPO_LOSSES[self.dpo.loss] if self.objective == DPO.name else OBJECTIVES[self.objective]
+        return replace(objective, keeps_columns=True) if self.grpo.functions else objective
+
+    @property
+    def samples(self) -> int:
+        """The number of sequences that a step makes of each one that it reads."""
+        return self.grpo.samples if self.training.objective.has_reward else 1
+
+    @property
+    def new_tokens(self) -> int:
+        """The most tokens that a sampled answer has, or 0 if the data has the answers."""
+        objective = self.training.objective
+        return (self.grpo if objective.has_reward else self.distill).max_new_tokens * objective.samples_answers
+
+    @property
+    def teacher(self) -> "Recipe | None":
+        """A recipe that starts from the teacher, so that it is resolved, pinned, uploaded and fetched as a base is."""
+        if not (distill := self.distill).teacher:
+            return None
+        start = Start(adapter=distill.adapter, weights=distill.weights)
+        shared = distill.model_dump(include={"revision", "tokenizer", "extend_context"})
+        shared |= {"compute": self.compute, "checkpoint": self.checkpoint}
+        return Recipe(name=self.name, model=distill.teacher, method="lora", start=start, **shared)
+
+    def with_teacher(self, teacher: "Recipe") -> Self:
+        """Returns a copy whose `teacher` is the given one."""
+        settings = teacher.model_dump(include={"revision", "tokenizer", "extend_context"})
+        start = teacher.start.model_dump(include={"adapter", "weights"})
+        return self.changed("distill", teacher=teacher.model, **settings, **start)
 
     @property
     def sequence_tokens(self) -> int:
         """The most tokens that a sequence holds. The derived settings must have been filled in."""
         assert self.data and self.data.seq_len
-        return self.data.seq_len * self.training.objective.sides
+        return self.data.seq_len * self.training.objective.sides + self.new_tokens
 
     @property
     def batch_size(self) -> int:

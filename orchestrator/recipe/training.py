@@ -14,9 +14,40 @@ class Objective:
     implementation: str  # This names the trainer's subclass of `TrainingObjective`, as `module:Class`.
     summary: str  # This completes a sentence in the manual that begins with the name.
     recipe_keys: tuple[str, ...] = ()  # A recipe may set these keys only with an objective that lists them.
-    sides: int = 1  # A row of data gives this many examples, which are scored together and so share a sequence.
+    rows: Literal["answers", "pairs", "labelled", "prompts"] = "answers"  # This is what the data's rows hold.
     has_reference: bool = False  # The starting weights score each row before the first step, and dropout is off.
     rate_factor: float = 1.0  # The method's default learning rate is multiplied by this.
+    least_batch: int = 1  # A derived batch has at least this many rows.
+    has_reward: bool = False  # Sampled answers get rewards, and the held-out loss is minus their mean.
+    keeps_columns: bool = False  # Prepared data keeps each row's columns, for the user's reward functions.
+
+    @property
+    def sides(self) -> int:
+        """The number of examples that a row gives, which are scored together and so share a sequence."""
+        return 2 if self.rows == "pairs" else 1
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the model writes the answers that it is trained on, anew in each step."""
+        return self.rows == "prompts"
+
+    @property
+    def imitates(self) -> bool:
+        """Whether the loss is the likelihood of the data's own answers."""
+        return self.rows == "answers"
+
+    @property
+    def packs(self) -> bool:
+        """Whether rows may share a stored sequence. Those with an attachment, such as a label, may not."""
+        return self.rows in ("answers", "pairs")
+
+    @property
+    def held_out_name(self) -> str:
+        return "reward" if self.has_reward else "loss"
+
+    def held_out_value(self, eval_loss: float) -> float:
+        """Returns a held-out loss as the figure that `held_out_name` names."""
+        return 0.0 - eval_loss if self.has_reward else eval_loss
 
     @property
     def compares(self) -> bool:
@@ -33,14 +64,49 @@ OBJECTIVES = {
             "dpo",
             "trainers.train.objectives.dpo:Dpo",
             "learns to prefer a chosen answer to a rejected one",
-            recipe_keys=("dpo.beta", "data.rejected"),
-            sides=2,
+            recipe_keys=("dpo.loss", "dpo.beta", "dpo.simpo_gamma", "data.rejected"),
+            rows="pairs",
             has_reference=True,
             rate_factor=1 / 40,
+        ),
+        Objective(
+            "kto",
+            "trainers.train.objectives.kto:Kto",
+            "learns from single answers that are labelled good or bad",
+            recipe_keys=("kto",),
+            rows="labelled",
+            has_reference=True,
+            rate_factor=1 / 20,
+            least_batch=8,
+        ),
+        Objective(
+            "grpo",
+            "trainers.train.objectives.grpo:Grpo",
+            "learns from the rewards of its own answers",
+            recipe_keys=("grpo", "train.sampler"),
+            rows="prompts",
+            rate_factor=1 / 15,
+            least_batch=4,
+            has_reward=True,
+        ),
+        Objective(
+            "distill",
+            "trainers.train.objectives.distill:Distill",
+            "learns to answer as a teacher would",
+            recipe_keys=("distill", "train.sampler"),
+            rows="prompts",
+            rate_factor=1 / 3,
+            least_batch=8,
         ),
     )
 }
 SFT, DPO = OBJECTIVES["sft"], OBJECTIVES["dpo"]
+DPO_LOSSES = {
+    "sigmoid": DPO,
+    "ipo": DPO,
+    "simpo": replace(DPO, has_reference=False),
+    "orpo": replace(DPO, implementation="trainers.train.objectives.dpo:Orpo", has_reference=False, rate_factor=1 / 3),
+}
 
 if TYPE_CHECKING:  # A type checker cannot follow a computed `Literal`.
     ObjectiveName = str

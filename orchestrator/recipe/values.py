@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from fractions import Fraction
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -21,6 +21,17 @@ _DURATION_PART = re.compile(
 _TOKEN_COUNT = re.compile(r"(\d{1,16}(?:\.\d{1,16})?) ?([kKmMbBtT])")
 _TOKEN_UNITS = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+Metric = Literal["exact", "contains", "number"]
+
+
+class Section(BaseModel):
+    """A part of a recipe. Each field's docstring is its entry in the manual."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
 
 
 def check_name(name: str) -> str:

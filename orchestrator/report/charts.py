@@ -18,6 +18,12 @@ COLOURS = 6  # report.css defines this many colours, as the classes c0 to c5.
 # Each entry holds the shortest span that uses a unit, the unit's length in seconds, and its name.
 _TIME_UNITS = ((4 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
 
+_TITLES = {
+    "answer_tokens": "Answer length, tokens",
+    "cut_off_share": "Share of answers cut off",
+    "varied_share": "Share of prompts whose rewards differ",
+}
+
 
 @dataclass(frozen=True)
 class _TimeAxis:
@@ -70,9 +76,14 @@ def curves_chart(
 
 
 def loss_chart(facts: RunFacts) -> Chart | None:
-    if not facts.metrics:
+    """Plots the loss, or the reward of a run that has one."""
+    if not (metrics := facts.metrics):
         return None
-    loss, evals = (downsample(facts.metrics.step, column) for column in (facts.metrics.loss, facts.metrics.eval_loss))
+    name = "reward" if "reward" in facts.others else "loss"
+    loss = downsample(*facts.others.get("reward", (metrics.step, metrics.loss)))
+    evals = downsample(metrics.step, metrics.eval_loss)
+    if name == "reward":
+        evals = downsample(*facts.others.get("eval_reward", (metrics.step[:0], metrics.loss[:0])))
     if not loss and not evals:
         return None
     plot = Plot(_step_axis(facts), scale_around(np.r_[loss.low, loss.high, evals.mean], short_number))
@@ -91,7 +102,9 @@ def loss_chart(facts: RunFacts) -> Chart | None:
     cooldown = _mark_cooldown(plot, facts)
     captions = [f"Mean and range of each {loss.samples_per_point:,} steps."] * (loss.samples_per_point > 1)
     captions += ["Logarithmic scale."] * plot.y.log
-    return plot.finish("Loss", "step", _step_readout(loss, "loss {:.4f}"), " ".join([*captions, cooldown]).strip())
+    return plot.finish(
+        name.capitalize(), "step", _step_readout(loss, name + " {:.4f}"), " ".join([*captions, cooldown]).strip()
+    )
 
 
 def _mark_cooldown(plot: Plot, facts: RunFacts) -> str:
@@ -171,6 +184,7 @@ def spend_over_time(facts: RunFacts, times: Column) -> Column:
 
 
 def detail_charts(facts: RunFacts) -> Iterator[Chart]:
+    yield from _other_charts(facts)
     if metrics := facts.metrics:
         for title, column, value_format in (
             ("Throughput, tokens a second", metrics.tokens_per_second, "{:,.0f} tokens/s"),
@@ -186,6 +200,23 @@ def detail_charts(facts: RunFacts) -> Iterator[Chart]:
         capacity_gib = max((attempt.candidate.gpu_gib for attempt in facts.status.state.attempts), default=0)
         yield from _gpu_chart("GPU use", axis, gpus.at, gpus.utilization_percent, 100, "{:.0f}%".format)
         yield from _gpu_chart("GPU memory, GiB", axis, gpus.at, gpus.memory_gib, capacity_gib, "{:.3g}".format)
+
+
+def _other_charts(facts: RunFacts) -> Iterator[Chart]:
+    """Yields a chart of each further metric, such as a script's own, with its held-out values if it has some."""
+    for name, columns in facts.others.items():
+        is_drawn_elsewhere = name == "reward" or (name.startswith("eval_") and name[5:] in facts.others)
+        if is_drawn_elsewhere or not (series := downsample(*columns)):
+            continue
+        evals = downsample(*facts.others.get(f"eval_{name}", (series.x[:0], series.mean[:0])))
+        plot = Plot(_step_axis(facts), scale_around(np.r_[series.low, series.high, evals.mean], short_number))
+        plot.series("main", series, "training" * bool(evals))
+        if len(series) == 1:
+            plot.dots("main", series.x, series.mean)
+        plot.dots("eval", evals.x, evals.mean, "held out")
+        yield plot.finish(
+            _TITLES.get(name, f"{name:.80}"), "step", _step_readout(series, "{:.4g}"), "Logarithmic scale." * plot.y.log
+        )
 
 
 def _gpu_chart(

@@ -12,9 +12,10 @@ from orchestrator.recipe.keys import differences, value_of
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import without_secrets
 from orchestrator.report.charts import COLOURS, curves_chart
+from orchestrator.report.facts import MAX_OTHER_METRICS
 from orchestrator.report.series import downsample
 from orchestrator.runs.status import Status, read_status
-from orchestrator.runs.streams.metrics import read_metrics
+from orchestrator.runs.streams.metrics import read_metrics, read_other_metrics
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_parallel
 
@@ -32,9 +33,19 @@ def comparison_view(store: Store, runs: Sequence[str]) -> dict[str, Any]:
         for status, run_metrics in zip(statuses, metrics, strict=True)
     ]
     training = [downsample(run_metrics.step, run_metrics.loss, max_points=150) for run_metrics in metrics]
+    figures = {"Training loss": training, "Held-out loss": held_out}
+    if all(status.spec.recipe.training.objective.has_reward for status in statuses):
+        others = [
+            read_other_metrics(store, status.state.run, status.state.step, MAX_OTHER_METRICS) for status in statuses
+        ]
+        none = np.empty(0), np.empty(0)
+        figures = {
+            title: [downsample(*of_run.get(name, none), max_points=150) for of_run in others]
+            for title, name in (("Reward", "reward"), ("Held-out reward", "eval_reward"))
+        }
     charts = [
         curves_chart(title, [(f"c{index}", curves[index], run) for index, run in enumerate(runs)])
-        for title, curves in (("Training loss", training), ("Held-out loss", held_out))
+        for title, curves in figures.items()
     ]
     results = [_results(store, status) for status in statuses]
     same_data = len({status.spec.data and status.spec.data.fingerprint for status in statuses}) == 1
@@ -65,8 +76,9 @@ def _results(store: Store, status: Status) -> dict[str, str]:
         "step": f"{status.state.step:,}",
         "cost": usd(status.spent_usd),
     }
-    losses = {"loss": status.heartbeat and status.heartbeat.loss, "held-out loss": status.eval_loss}
-    results |= {name: f"{loss:.4f}" for name, loss in losses.items() if loss is not None}
+    results |= status.figures()
+    if status.held_out is not None:
+        results[f"held-out {status.spec.recipe.training.objective.held_out_name}"] = f"{status.held_out:.4f}"
     if evaluation := latest_evaluation(store, status.spec.name, status.state.result_step or status.state.step):
         results |= {
             f"{evaluation.order.source}: {name}".lstrip(": "): tuned

@@ -1,20 +1,28 @@
 """Reads everything that a run's page shows from the store."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from orchestrator.checkpoints.catalog import list_checkpoints
 from orchestrator.evaluation.records import Evaluation, latest_evaluation
+from orchestrator.evaluation.samples import Samples, read_samples
 from orchestrator.lineage.dependants import ancestors
 from orchestrator.runs.journal import read_events
 from orchestrator.runs.records.codec import DamagedRecord
 from orchestrator.runs.records.state import Event
 from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.streams.logs import read_logs
-from orchestrator.runs.streams.metrics import GpuSamples, Metrics, read_gpu_samples, read_metrics
+from orchestrator.runs.streams.metrics import (
+    Column,
+    GpuSamples,
+    Metrics,
+    read_gpu_samples,
+    read_metrics,
+    read_other_metrics,
+)
 from orchestrator.storage.base import Store
 from orchestrator.system.threads import in_background
 
@@ -22,6 +30,8 @@ T = TypeVar("T")
 
 MAX_EVENTS = 1000  # Only the latest events are read, since each costs one request to the store.
 LOG_LINES = 200
+MAX_OTHER_METRICS = 40
+_SAMPLE_STEPS = 6
 _LINE_CHARS = 1000
 
 
@@ -36,6 +46,8 @@ class RunFacts:
     problems: list[str]  # These messages name the records that could not be read.
     ancestors: Sequence[str] = ()
     evaluation: Evaluation | None = None
+    others: Mapping[str, tuple[Column, Column]] = field(default_factory=dict)  # These are further metrics, by step.
+    samples: Sequence[Samples] = ()
 
     @property
     def end_at(self) -> float:
@@ -62,7 +74,10 @@ def read_facts(store: Store, run: str) -> RunFacts:
     lineage = try_read(lambda store, _: ancestors(store, status.spec)) or ()
     parts = metrics.result(), gpus.result(), events, checkpoints, log_tail.result() or []
     evaluation = latest_evaluation(store, run, status.state.result_step or status.state.step)
-    return RunFacts(status, *parts, problems, lineage, evaluation)
+    others = try_read(partial(read_other_metrics, last_step=status.state.step, most=MAX_OTHER_METRICS)) or {}
+    # A step's samples are stored before it is trained, and it may have been the one to fail.
+    samples = read_samples(store, run, status.state.step + 1, _SAMPLE_STEPS) if status.spec.recipe.new_tokens else ()
+    return RunFacts(status, *parts, problems, lineage, evaluation, others, samples)
 
 
 def _log_tail(status: Status, store: Store, run: str) -> list[str]:

@@ -20,7 +20,7 @@ _STAGE_NAMES = {
     "starting": "checks and imports",
     stages.USER_SETUP: "the recipe's set-up",
     "downloading": "loading model and data",
-    "scoring": "scoring pairs with the starting weights",
+    "scoring": "scoring rows with the starting weights",
     stages.FIRST_STEP: "the first step",
 }
 
@@ -57,6 +57,7 @@ def run_view(facts: RunFacts) -> dict[str, Any]:
         "timeline": charts.timeline_chart(facts),
         "spend": charts.spend_chart(facts),
         "details": list(charts.detail_charts(facts)),
+        "samples": facts.samples,
         "bill": bill,
         "stages": _stages(facts),
         "attempts": list(_attempts(facts)),
@@ -92,11 +93,17 @@ def _tiles(facts: RunFacts, bill: ledger.Bill) -> Iterator[Tile]:
     status, state, heartbeat = facts.status, facts.status.state, facts.status.heartbeat
     total, budget = status.total_steps, status.spec.budget_usd
     yield Tile("Step", f"{state.step:,}", f"of {total:,}" if total else "", state.step / total if total else None)
-    if heartbeat and heartbeat.loss is not None:
+    if heartbeat and heartbeat.reward is not None:
+        yield Tile("Reward", f"{heartbeat.reward:.4g}")
+    elif heartbeat and heartbeat.loss is not None:
         yield Tile("Loss", f"{heartbeat.loss:.4g}")
-    if (held_out := status.eval_loss) is not None:
-        before = status.eval_loss_before
-        yield Tile("Held-out loss", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
+    if heartbeat and heartbeat.answer_tokens is not None:
+        yield Tile(
+            "Answer length", f"{heartbeat.answer_tokens:,.0f}", f"tokens; {heartbeat.cut_off_share or 0:.0%} cut off"
+        )
+    if (held_out := status.held_out) is not None:
+        before, name = status.held_out_before, status.spec.recipe.training.objective.held_out_name
+        yield Tile(f"Held-out {name}", f"{held_out:.4g}", "" if before is None else f"from {before:.4g} at the start")
     if (evaluation := facts.evaluation) and (score := ScoredEvaluation(evaluation).score(evaluation.tuned)):
         base, (low, high) = ScoredEvaluation(evaluation).score(evaluation.base), score.interval
         yield Tile(

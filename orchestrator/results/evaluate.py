@@ -1,7 +1,9 @@
 """`orch eval`: finds a run's stored evaluation, or plans the run that generates it."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,20 +12,24 @@ from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.evaluation.prompts import build_request, without_trained, write_request
 from orchestrator.evaluation.records import (
     REQUEST_FILE,
+    Answers,
     EvalRequest,
     Evaluation,
     evaluation_key,
     held_out_loss,
     latest_evaluation,
 )
+from orchestrator.evaluation.rewards import Rewards
 from orchestrator.evaluation.scoring import ScoredEvaluation
 from orchestrator.launch.inference import InferenceRequest, plan_inference, source_of
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
+from orchestrator.launch.rewards import has_reward_files
 from orchestrator.lineage.results import find_result
 from orchestrator.messages.errors import InputError
 from orchestrator.planning.estimates.inference import evaluation_hours
-from orchestrator.recipe.load import override
+from orchestrator.recipe.load import eval_defaults, override
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.jobs.inference import EvaluateJob
 from orchestrator.runs.records import codec
 from orchestrator.runs.status import read_status
@@ -84,9 +90,27 @@ class RunEvaluation:
         """Returns the held-out loss that training measured, before the first step and at this step."""
         return read_status(self.store, self.run).eval_loss_before, held_out_loss(self.store, self.run, self.result.step)
 
+    def rewards(self, evaluation: Evaluation | None) -> tuple[float | None, float | None]:
+        """Returns the mean reward of the base's and the result's answers, if the run's functions are here.
+
+        The uploaded copies are not used, since whoever can write to the store could then run code here.
+        """
+        recipe, prompts = self.result.spec.recipe, evaluation.order.prompts if evaluation else ()
+        if not (evaluation and prompts and prompts[0].columns and has_reward_files(recipe)):
+            return None, None
+        with closing(Rewards(recipe, evaluation.order.thought_marks)) as rewards:
+
+            def mean(answers: Answers) -> float:
+                numbered = enumerate(zip(prompts, answers.texts, strict=True))
+                return fmean(
+                    rewards.total(rewards.score(*pair, cut_off=at in answers.cut_off_at)) for at, pair in numbered
+                )
+
+            return mean(evaluation.base) if evaluation.base else None, mean(evaluation.tuned)
+
     def to_json(self, evaluation: Evaluation | None) -> dict[str, Any]:
         scored, sides = evaluation and ScoredEvaluation(evaluation), {}
-        for side, held_out in zip(("base", "tuned"), self.held_out(), strict=True):
+        for side, held_out, reward in zip(("base", "tuned"), self.held_out(), self.rewards(evaluation), strict=True):
             figures = (
                 scored.side_json(getattr(evaluation, side))
                 if scored
@@ -95,6 +119,7 @@ class RunEvaluation:
             sides[side] = figures | {
                 "loss": held_out if figures["loss"] is None else figures["loss"],
                 "held_out_loss": held_out,
+                "reward": reward,
             }
         return {
             "run": self.run,
@@ -115,14 +140,23 @@ class RunEvaluation:
             spec.recipe.wants_evaluation or any(setting.startswith(("eval.path", "eval.tasks")) for setting in sets)
         ):
             raise InputError(f"{self.run} has no prompts to evaluate. Give a file of them with --path.")
-        settings = override(spec.recipe, sets).eval
+        settings = override(
+            spec.recipe, [*([] if spec.recipe.wants_evaluation else _as_trained(spec.recipe)), *sets]
+        ).eval
         is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval
         names_file = any(setting.startswith("eval.path=") for setting in sets) and Path(settings.path or "").exists()
         if stored and is_same and not names_file:  # A file that is named again may have been edited.
             return stored.replace(metric=settings.metric)
         assert spec.data
+        objective = spec.recipe.training.objective
         with TemporaryDirectory() as scratch:
             data = PackedData(self.store, spec.data, Path(scratch))
-            order = build_request(settings, ModelTokenizer(self.run, data.tokenizer_files()))
+            order = build_request(settings, ModelTokenizer(self.run, data.tokenizer_files()), objective)
             can_search = order.prompts and spec.data.tokens <= _MAX_TOKENS_SEARCHED
-            return without_trained(order, data.training_sequences()) if can_search else order
+            trained = data.training_sequences() if can_search else ()
+            return without_trained(order, trained, with_answers=not objective.samples_answers)
+
+
+def _as_trained(recipe: Recipe) -> list[str]:
+    """Returns the `--set` values by which a run that sampled its answers is evaluated as it was trained."""
+    return [f"eval.{key}={value}" for key, value in eval_defaults(recipe).items()]

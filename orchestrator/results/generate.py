@@ -22,7 +22,7 @@ from orchestrator.evaluation import generation
 from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.evaluation.generation import Answer, GenerationRequest, Sampling
 from orchestrator.evaluation.prompts import encode_prompt
-from orchestrator.evaluation.rows import AskedRow, as_json_line, asked_rows, with_answer
+from orchestrator.evaluation.rows import AskedRow, asked_rows, with_answer
 from orchestrator.launch.inference import InferenceRequest, config_of, plan_base_inference, plan_inference, source_of
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
@@ -42,6 +42,7 @@ from orchestrator.storage.base import Store, disk_errors
 from orchestrator.storage.folder_sync import content_digest
 from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import replacing
+from orchestrator.text.json_line import as_json_line
 
 MAX_PROMPT_TOKENS = 131_072
 _SAMPLE_SEQUENCES = 64

@@ -72,8 +72,9 @@ def _scores_section(store: Store, status: Status, step: int) -> list[str]:
     evaluation = latest_evaluation(store, status.spec.name, step)
     rows = ScoredEvaluation(evaluation).rows() if evaluation else []
     if (after := held_out_loss(store, status.spec.name, step)) is not None:
-        before = "" if status.eval_loss_before is None else f"{status.eval_loss_before:.4f}"
-        rows.append(("held-out loss", before, f"{after:.4f}"))
+        objective = status.spec.recipe.training.objective
+        before = "" if status.held_out_before is None else f"{status.held_out_before:.4f}"
+        rows.append((f"held-out {objective.held_out_name}", before, f"{objective.held_out_value(after):.4f}"))
     verdict = (
         [f"On {evaluation.order.source}. {text}\n"]
         if evaluation and (text := ScoredEvaluation(evaluation).verdict())
@@ -89,7 +90,20 @@ def _settings_yaml(recipe: Recipe) -> str:
     settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]
     for key in () if recipe.train.cools_down else ("cooldown", "cooldown_ratio"):  # Other schedules refuse these.
         del settings["train"][key]
-    if recipe.training.objective.has_reference:  # Such an objective trains without dropout.
+    for entry in settings.get("grpo", {}).get("reward", ()):
+        entry["reward"] = os.path.basename(entry["reward"])
+    if recipe.distill.teacher:
+        settings["distill"] = {
+            "teacher": _public_name(recipe.distill.adapter or recipe.distill.teacher),
+            "max_new_tokens": recipe.new_tokens,
+        }
+    for section, key, is_used in (
+        ("train", "sampler", recipe.new_tokens),
+        ("dpo", "simpo_gamma", recipe.dpo.loss == "simpo"),
+    ):
+        if not is_used:
+            settings.get(section, {}).pop(key, None)
+    if not recipe.training.objective.imitates:  # Such an objective trains without dropout.
         settings.get("lora", {}).pop("dropout", None)
     return _as_yaml(settings)
 

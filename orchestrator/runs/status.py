@@ -47,6 +47,28 @@ class Status:
         """The evaluation loss of the starting weights."""
         return self._latest("eval_loss_before")
 
+    @property
+    def held_out(self) -> float | None:
+        """The latest held-out figure as the objective names it, which is a reward or a loss."""
+        return None if self.eval_loss is None else self.spec.recipe.training.objective.held_out_value(self.eval_loss)
+
+    @property
+    def held_out_before(self) -> float | None:
+        loss = self.eval_loss_before
+        return None if loss is None else self.spec.recipe.training.objective.held_out_value(loss)
+
+    def figures(self) -> list[tuple[str, str]]:
+        """Returns the name and the value of each figure of the latest step. Beside a reward, a loss says nothing."""
+        if not (heartbeat := self.heartbeat):
+            return []
+        main = ("loss", heartbeat.loss) if heartbeat.reward is None else ("reward", heartbeat.reward)
+        figures = (
+            (*main, "{:.4f}"),
+            ("answers", heartbeat.answer_tokens, "{:,.0f} tokens"),
+            ("cut off", heartbeat.cut_off_share, "{:.0%}"),
+        )
+        return [(name, form.format(value)) for name, value, form in figures if value is not None]
+
     def _latest(self, name: str) -> float | None:
         values = (getattr(attempt.heartbeat, name, None) for attempt in reversed(self.state.attempts))
         return next((value for value in values if value is not None), None)
@@ -120,7 +142,7 @@ class Status:
             "cooldown": [descent.model_dump() for descent in self.cooldown.descents],
             "result_step": self.state.result_step,
             "checkpoint_step": self.checkpoint_step,
-            "loss": heartbeat.loss if heartbeat else None,
+            **{name: getattr(heartbeat, name, None) for name in ("loss", "reward", "answer_tokens", "cut_off_share")},
             "eval_loss": self.eval_loss,
             "eval_loss_before": self.eval_loss_before,
             "tokens_per_second": heartbeat.tokens_per_second if heartbeat else None,
@@ -204,9 +226,7 @@ def list_statuses(store: Store) -> list[dict[str, Any]]:
 
     # A cached row is stale if the run's summary has changed, or if an earlier version of orch wrote it without a
     # newer key.
-    rows = {
-        run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "cooldown" in row
-    }
+    rows = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "reward" in row}
     # A run has no summary if that was lost, or if only the run's own folder was copied here.
     without_summary = [run for run in names if run not in versions and is_run(store, run)]
     to_read = [run for run in (*versions, *without_summary) if run not in rows]

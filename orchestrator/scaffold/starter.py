@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -23,6 +24,27 @@ _LORA = """
 lora:
   rank: 16                      # higher learns more, and takes more memory
 """
+_OBJECTIVES = {
+    "dpo": """objective: dpo
+
+dpo:
+  loss: sigmoid                 # sigmoid | ipo | simpo | orpo
+""",
+    "kto": "objective: kto                  # each row needs a column called label, which is true or false\n",
+    "grpo": """objective: grpo
+
+grpo:
+  reward: $reward
+  samples: 8                    # answers to each prompt
+  max_new_tokens: 256           # a longer answer is cut off, and a metric counts it as wrong
+""",
+    "distill": """objective: distill
+
+distill:
+  teacher: $teacher
+  max_new_tokens: 256           # a longer answer is cut off
+""",
+}
 
 
 @dataclass(frozen=True)
@@ -33,14 +55,14 @@ class Starter:
     warnings: list[str]
 
 
-def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
-    """Writes the recipe.
+def write_starter(path: Path, model: str, data: str, method: str, sets: Sequence[str] = ()) -> Starter:
+    """Writes the recipe. `sets` choose its objective, as `--set` would.
 
     A model or data that cannot be read only gives a warning, since the fix belongs in the recipe.
     """
     check_does_not_exist(path)
     model, data = (os.path.abspath(place) if os.path.exists(place) else place for place in (model, data))
-    recipe = override(Recipe(name=name_for(path)), [f"model={model}", f"data.path={data}", f"method={method}"])
+    recipe = override(Recipe(name=name_for(path)), [f"model={model}", f"data.path={data}", f"method={method}", *sets])
     if not recipe.model or not recipe.data or not recipe.data.path:
         raise InputError("Give both --model and --data.")
     for flag, location in (("--model", recipe.model), ("--data", recipe.data.path)):
@@ -59,11 +81,25 @@ def write_starter(path: Path, model: str, data: str, method: str) -> Starter:
         run=recipe.name,
         name=_scalar(recipe.name),
         model=_scalar(location_for_recipe(path, recipe.model)),
-        method=f"{recipe.training.name:<22}",
+        method=f"{recipe.training.name.split()[0]:<22}",
         data=_scalar(location_for_recipe(path, recipe.data.path)),
+        objective=_objective_settings(path, recipe),
         lora=_LORA if recipe.training.adapter else "",
     )
     return Starter(write_recipe(path, text, {}), read_as, warnings)
+
+
+def _objective_settings(path: Path, recipe: Recipe) -> str:
+    """Returns the recipe's lines for any objective but the default."""
+    rewards = [
+        f"{location_for_recipe(path, reward.file)}:{reward.name}" if reward.file else reward.name
+        for reward in recipe.grpo.reward
+    ]
+    teacher = str(recipe.distill.teacher)
+    return Template(_OBJECTIVES.get(recipe.objective, "")).substitute(
+        reward=_scalar(rewards[0]) if len(rewards) == 1 else f"[{', '.join(map(_scalar, rewards))}]",
+        teacher=_scalar(location_for_recipe(path, teacher) if os.path.isabs(teacher) else teacher),
+    )
 
 
 def location_for_recipe(recipe: Path, location: str) -> str:

@@ -150,7 +150,7 @@ class InProcessRun:
         """Returns the loss on the held-out data as the model's own code computes it, one example at a time."""
         info, total, count = self.spec.data, 0.0, 0
         for sequence in PackedData(self.store, info, self.folder / "data").eval(0, info.eval_sequences):
-            for tokens, trained in (map(torch.from_numpy, example) for example in unpack(sequence)):
+            for tokens, trained in (map(torch.from_numpy, example[:2]) for example in unpack(sequence)):
                 logits = (
                     model.eval()(input_ids=tokens[None].long().to(model.device), use_cache=False).logits[0, :-1].cpu()
                 )

@@ -12,9 +12,10 @@ from orchestrator.data.rows.parse import Skipped, parse_row
 from orchestrator.data.rows.shapes import shape_of
 from orchestrator.data.sources import find_files
 from orchestrator.data.tokenizing.stream import rows_of
-from orchestrator.evaluation.rows import as_json_line, asked_rows, with_answer
+from orchestrator.evaluation.rows import asked_rows, with_answer
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
+from orchestrator.text.json_line import as_json_line
 
 USER, OLD = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "An old answer."}
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": {"at": "sky"}}}]}

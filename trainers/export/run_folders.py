@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from orchestrator.checkpoints.catalog import choose_checkpoint
 from orchestrator.checkpoints.manifest import Manifest
 from orchestrator.data.prepared.reader import PackedData, PackedSequence
+from orchestrator.evaluation.samples import learnt_sequences
 from orchestrator.files import bucket
 from orchestrator.lineage import adapters
 from orchestrator.lineage.dependants import Dependency, parent_of
@@ -99,10 +100,11 @@ class RunFolders:
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
+        learnt = partial(learnt_sequences, self.store, spec, manifest.step)
         if export_format.made_from is MadeFrom.WHOLE_MODEL:
-            origin = replace(origin, sample=self.first_sequences())
+            origin = replace(origin, sample=learnt(self.first_sequences()))
         if is_quantised := bool(export_format.weight_type):  # Its loss is compared with the gain over the base.
-            origin = replace(origin, held_out=self._data.eval(0, _SAMPLE_SEQUENCES))
+            origin = replace(origin, held_out=learnt(self._data.eval(0, _SAMPLE_SEQUENCES)))
         needs_merge = export_format.needs_merge(recipe.training)
         if not is_random and (needs_merge if recipe.training.adapter else is_quantised or needs_base(origin)):
             check_local_base_unchanged(spec)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +18,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from orchestrator.evaluation.generation import Answer, Sampling
+from orchestrator.evaluation.generation import Sampling
 from orchestrator.models.config import longest_input
 from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
-from trainers.inference.engine import Engine, Question
+from trainers.inference.engine import Completion, Engine, Question
 from trainers.train.modeling.parts import unwrap_peft
 
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 32, 256
@@ -49,20 +50,21 @@ class _Row:
 
 
 class TransformersEngine(Engine):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, batch_rows: int | None = None) -> None:
+        """A caller that gives `batch_rows` has planned the memory for that many. Otherwise their length decides."""
         self._model, self._config = model, model.config.get_text_config().to_dict()
         self._takes_cache = "past_key_values" in inspect.signature(unwrap_peft(model).forward).parameters
         on_gpu = model.device.type == "cuda"
-        self._batch_rows = _GPU_BATCH_ROWS if on_gpu else _CPU_BATCH_ROWS
+        self._batch_rows = batch_rows or (_GPU_BATCH_ROWS if on_gpu else _CPU_BATCH_ROWS)
         self.part_rows = _BATCHES_PER_PART * self._batch_rows
         gpu_bytes = torch.cuda.get_device_properties(model.device).total_memory if on_gpu else 0
-        self._cache_bytes = max(_LEAST_CACHE_BYTES, _GPU_CACHE_SHARE * (gpu_bytes - model.get_memory_footprint()))
+        spare_bytes = sys.maxsize if batch_rows else _GPU_CACHE_SHARE * (gpu_bytes - model.get_memory_footprint())
+        self._cache_bytes = max(_LEAST_CACHE_BYTES, spare_bytes)
 
-    def answer(
-        self, questions: Sequence[Question], sampling: Sampling, progress: Callable[[int], None] = lambda done: None
-    ) -> list[Answer]:
-        # The extra token shows whether an answer of full length had ended.
-        limit, positions = sampling.max_new_tokens + 1, longest_input(self._config)
+    def complete(
+        self, questions: Sequence[Question], sampling: Sampling, progress: Callable[[int], None]
+    ) -> list[Completion]:
+        limit, positions = sampling.max_new_tokens, longest_input(self._config)
         rows = [
             _Row(
                 index,
@@ -77,8 +79,8 @@ class TransformersEngine(Engine):
             for unfinished in self._generate(batch, sampling):
                 progress(done + len(batch) - unfinished)
             done += len(batch)
-        ends = [next((at for at, token in enumerate(row.new) if token in sampling.stops), None) for row in rows]
-        return [Answer(row.new[:end][: limit - 1], end is not None) for row, end in zip(rows, ends, strict=True)]
+        ends = [next((at + 1 for at, token in enumerate(row.new) if token in sampling.stops), None) for row in rows]
+        return [Completion(row.new[:end]) for row, end in zip(rows, ends, strict=True)]
 
     def _batches(self, rows: Sequence[_Row], new_tokens: int) -> Iterator[list[_Row]]:
         """Yields the rows in batches, longest first, so that a lack of memory shows at once."""
@@ -105,9 +107,15 @@ class TransformersEngine(Engine):
             tokens = torch.tensor(
                 [[pad] * gap + [*row.prompt, *row.new] for gap, row in zip(padding, rows, strict=True)]
             )
+            tokens, mask = (
+                tokens.to(device),
+                (torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]).long().to(device),
+            )
+            if not rows[0].new:
+                cache = self._read_shared_prompts(rows, tokens, mask, pad)
             output = self._model.generate(
-                input_ids=tokens.to(device),
-                attention_mask=(torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]).long().to(device),
+                input_ids=tokens,
+                attention_mask=mask,
                 max_new_tokens=min(_MAX_TOKENS_PER_CALL, *(row.limit - len(row.new) for row in rows)),
                 do_sample=False,
                 eos_token_id=list(sampling.stops),
@@ -128,6 +136,26 @@ class TransformersEngine(Engine):
                 self._keep_rows(cache, torch.tensor(kept, device=device))
             rows, padding = [rows[at] for at in kept], [padding[at] for at in kept]
             yield len(rows)
+
+    def _read_shared_prompts(self, rows: list[_Row], tokens: torch.Tensor, mask: torch.Tensor, pad: int) -> Any:
+        """Returns the cache of all but the prompts' last tokens, if rows share prompts, which are then read once."""
+        first_rows: dict[tuple[int, ...], int] = {}
+        owners = [first_rows.setdefault(tuple(row.prompt), at) for at, row in enumerate(rows)]
+        if not self._takes_cache or len(first_rows) == len(rows) or min(map(len, first_rows)) < 2:
+            return None
+        distinct = list(first_rows.values())
+        cache = self._model.generate(
+            input_ids=tokens[distinct, :-1],
+            attention_mask=mask[distinct, :-1],
+            max_new_tokens=1,
+            do_sample=False,
+            pad_token_id=pad,
+            return_dict_in_generate=True,
+        ).past_key_values
+        if type(cache) is not DynamicCache:
+            return None
+        self._keep_rows(cache, torch.tensor(list(map(distinct.index, owners)), device=tokens.device))
+        return cache
 
     def _keep_rows(self, cache: Any, kept: torch.Tensor) -> None:
         cache.reorder_cache(kept)

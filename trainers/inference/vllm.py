@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from orchestrator.evaluation.chat_format import ChatFormat
-from orchestrator.evaluation.generation import Answer, Sampling
+from orchestrator.evaluation.generation import Sampling
 from orchestrator.lineage import adapters
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import positions, quantisation, read_settings
@@ -28,13 +28,13 @@ from orchestrator.models.files import model_file
 from orchestrator.models.footprint import LEAST_CONVERSATIONS, VLLM_GPU_SHARE, VLLM_RESERVED_BYTES
 from orchestrator.models.parts import includes_embeddings
 from orchestrator.models.sizing import measure_architecture
-from orchestrator.models.support import is_multimodal, text_settings
+from orchestrator.models.support import VLLM_ADAPTER_RANKS, VLLM_ADAPTER_TYPES, is_multimodal, text_settings
 from orchestrator.models.weights import WeightFiles
 from orchestrator.system.gpus import CUDA_13_DRIVER
 from orchestrator.system.ports import HOST
 from orchestrator.system.processes import process_group
 from trainers.inference import vllm_worker
-from trainers.inference.engine import Engine, Question
+from trainers.inference.engine import Completion, Engine, Question
 from trainers.inference.loading import ModelFiles
 from trainers.session.link import current_attempt
 from trainers.worker.gpus import find_gpus
@@ -47,9 +47,6 @@ _DEFAULT_VARIABLES = {
     # This sampler would be compiled at start-up, by whatever nvcc the machine has.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
-# vLLM applies an adapter to these model types under the names that PEFT gives. It ignores one whose names it lacks.
-ADAPTER_MODEL_TYPES = ("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3")
-_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _UNSUPPORTED_ADAPTER_KEYS = ("use_dora", "trainable_token_indices", "target_parameters", "modules_to_save")
 _MOST_CONVERSATIONS = 256
 _COMPILER_SCRIPT = Path(__file__).parents[2] / "orchestrator/providers/bootstrap/compiler.sh"
@@ -61,10 +58,9 @@ class Vllm:
 
     folder: Path
 
-    @property
-    def variables(self) -> dict[str, str]:
-        path = os.pathsep.join([str(self.folder / "bin"), os.environ.get("PATH", os.defpath)])
-        return {**_DEFAULT_VARIABLES, **os.environ, "PATH": path}
+    def variables(self, env: Mapping[str, str] = os.environ) -> dict[str, str]:
+        path = os.pathsep.join([str(self.folder / "bin"), env.get("PATH", os.defpath)])
+        return {**_DEFAULT_VARIABLES, **env, "PATH": path}
 
 
 def is_wanted() -> bool:
@@ -101,17 +97,22 @@ def install(scratch: Path) -> Vllm:
     return Vllm(folder)
 
 
+def installed_in(scratch: Path) -> Vllm:
+    """Returns what an earlier call of `install` returned."""
+    return Vllm(Path(os.environ.get(ENVIRONMENT_VARIABLE) or scratch / "vllm-env"))
+
+
 def takes(files: ModelFiles) -> bool:
     """Returns whether vLLM computes these files as they were trained. If not, the adapter must be merged first."""
     if not files.adapter:
         return True
     adapter, config = _adapter_config(files.adapter), files.config
     return (
-        config.get("model_type") in ADAPTER_MODEL_TYPES
+        config.get("model_type") in VLLM_ADAPTER_TYPES
         and not (quantisation(config) or files.spec.setup.vocabulary or files.spec.recipe.extend_context)
         and not any(map(adapter.get, _UNSUPPORTED_ADAPTER_KEYS))
         and not includes_embeddings(adapter["target_modules"])
-        and adapter["r"] <= _ADAPTER_RANKS[-1]
+        and adapter["r"] <= VLLM_ADAPTER_RANKS[-1]
     )
 
 
@@ -135,7 +136,7 @@ def engine_flags(files: ModelFiles, context_tokens: int) -> list[str]:
         options["max-num-seqs"] = max(LEAST_CONVERSATIONS, min(_MOST_CONVERSATIONS, fitting))
     flags = [f"--{name}={value}" for name, value in options.items()]
     if files.adapter:
-        rank = next(rank for rank in _ADAPTER_RANKS if rank >= _adapter_config(files.adapter)["r"])
+        rank = next(rank for rank in VLLM_ADAPTER_RANKS if rank >= _adapter_config(files.adapter)["r"])
         flags += ["--enable-lora", f"--max-lora-rank={rank}"]
     return flags
 
@@ -193,12 +194,20 @@ class VllmEngine(Engine):
 
     part_rows = 2048
 
-    def __init__(self, vllm: Vllm, files: ModelFiles, context_tokens: int) -> None:
-        flags = [*engine_flags(files, context_tokens), "--skip-tokenizer-init", "--generation-config=vllm"]
+    def __init__(
+        self,
+        vllm: Vllm,
+        files: ModelFiles,
+        context_tokens: int,
+        more_flags: Sequence[str] = (),
+        env: Mapping[str, str] = os.environ,
+    ) -> None:
+        flags = [*engine_flags(files, context_tokens), "--skip-tokenizer-init", "--generation-config=vllm", *more_flags]
         flags += ["--language-model-only"] if is_multimodal(files.config) else []
         self._adapter, self._stack = files.adapter, ExitStack()
+        self._version = 1  # This counts the versions of the weights in the files.
         command = [vllm.folder / "bin/python", "-P", vllm_worker.__file__, *flags, *users_flags()]
-        env = vllm.variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        env = vllm.variables(env) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = self._stack.enter_context(process_group(command, env=env, text=True, **pipes))
         try:
@@ -207,16 +216,27 @@ class VllmEngine(Engine):
             self.close()
             raise
 
-    def answer(
-        self, questions: Sequence[Question], sampling: Sampling, progress: Callable[[int], None] = lambda done: None
-    ) -> list[Answer]:
+    def reload(self) -> None:
+        """Makes the next call read the adapter's or the model's files again."""
+        self._version += 1
+
+    def complete(
+        self,
+        questions: Sequence[Question],
+        sampling: Sampling,
+        progress: Callable[[int], None],
+        *,
+        with_log_probs: bool = False,
+    ) -> list[Completion]:
         seeds = [int(np.random.default_rng([sampling.seed, question.number]).integers(2**31)) for question in questions]
         call = {
             "prompts": [list(question.tokens) for question in questions],
             "seeds": seeds,
             "adapter": self._adapter and str(self._adapter),
+            "version": self._version,
             "settings": {
-                "max_tokens": sampling.max_new_tokens + 1,  # The extra token shows whether a full answer had ended.
+                "max_tokens": sampling.max_new_tokens,
+                "logprobs": 0 if with_log_probs else None,
                 "stop_token_ids": sampling.stops,
                 **sampling.model_dump(include={"temperature", "top_p", "top_k"}),
             },
@@ -224,7 +244,7 @@ class VllmEngine(Engine):
         print(json.dumps(call), file=self._process.stdin, flush=True)
         while isinstance(reply := self._receive(), int):
             progress(reply)
-        return [Answer(tokens[:-1] if ended else tokens[: sampling.max_new_tokens], ended) for tokens, ended in reply]
+        return [Completion(*completion) for completion in reply]
 
     def close(self) -> None:
         self._stack.close()

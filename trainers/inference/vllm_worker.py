@@ -1,7 +1,7 @@
 """`python vllm_worker.py FLAG...`: answers prompts in vLLM's own environment, where nothing of orch can be imported.
 
 Each line of its input is a call in JSON. Each line of its output is the number of answers that are done, or at last the
-answers. The first line says that the model is loaded.
+answers. A call with a new version first reads the weights again. The first line says that the model is loaded.
 """
 
 import json
@@ -25,9 +25,15 @@ def main() -> None:
     arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args()
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
     print(0, file=replies)
+    version = 1
     for call in map(json.loads, sys.stdin):
+        if call["version"] != version and call["adapter"]:
+            engine.remove_lora(version)
+        elif call["version"] != version:
+            engine.collective_rpc("reload_weights")
+        version = call["version"]
         engine.reset_prefix_cache()  # A machine that resumes the job has none either, and it affects rounding.
-        adapter = LoRARequest("trained", 1, call["adapter"]) if call["adapter"] else None
+        adapter = LoRARequest(f"trained-{version}", version, call["adapter"]) if call["adapter"] else None
         for index, (prompt, seed) in enumerate(zip(call["prompts"], call["seeds"], strict=True)):
             settings = SamplingParams(
                 **call["settings"], seed=seed, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
@@ -38,7 +44,7 @@ def main() -> None:
         while engine.has_unfinished_requests():
             for output in (output for output in engine.step() if output.finished):
                 answer = output.outputs[0]
-                answers[int(output.request_id)] = list(answer.token_ids), answer.finish_reason == "stop"
+                answers[int(output.request_id)] = list(answer.token_ids), answer.cumulative_logprob
             if time.monotonic() - reported_at > _REPORT_EVERY_S:
                 print(len(answers), file=replies)
                 reported_at = time.monotonic()

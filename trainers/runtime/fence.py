@@ -82,6 +82,9 @@ class FencedStore(Store):
         self._fence.check_run_exists(self._store)
         self._store.delete(keys)
 
+    def restricted(self, closed_bits: int) -> "FencedStore":
+        return FencedStore(self._store.restricted(closed_bits), self._fence)
+
     def open(self, key: str) -> AbstractContextManager[BinaryIO]:
         return self._store.open(key)
 

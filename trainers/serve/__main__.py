@@ -126,7 +126,7 @@ def serve(args: argparse.Namespace) -> None:
     socket_path = os.path.join(os.path.basename(tempfile.mkdtemp(prefix=".socket-", dir=".")), "server")
     if uses_vllm:
         environment = vllm.install(folders.scratch)
-        command, env = vllm_command(environment, files, chat, args, socket_path), environment.variables
+        command, env = vllm_command(environment, files, chat, args, socket_path), environment.variables()
     else:
         command, env = transformers_command(Path(files.location), args.run, socket_path, chat), dict(os.environ)
     with process_group(command, env=env) as server:

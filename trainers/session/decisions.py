@@ -88,6 +88,10 @@ class StepCoordinator:
         due = vote.due > self._save_count or intervals.due_by_step(self._settings, step, self._steps_per_epoch)
         return StepDecision(step, save="due" if due else None)
 
+    def agree_on_stop(self, reason: StopReason | None) -> StopReason | None:
+        """Returns at once the weightiest reason to stop that any rank has."""
+        return _STOP_REASONS[self.ranks.vote([_STOP_REASONS.index(reason)])()[0]]
+
     def wait_for_vote(self) -> list[int] | None:
         """Waits for the pending vote, if there is one, and returns its result."""
         earlier, self._pending_vote = self._pending_vote, None

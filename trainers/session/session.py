@@ -112,9 +112,7 @@ class Session:
     def decide(self, step: int, metrics: Mapping[str, float]) -> StepDecision:
         """Reports a step, and agrees with the other ranks on whether to save it and whether to stop."""
         self.reporter.report_step(step, metrics, self.download_cache)
-        control, checkpoints = self._link.control(), self.checkpoints
-        if self._got_sigterm and not control.stop:
-            control = JobControl(stop="notice")
+        control, checkpoints = self._control(), self.checkpoints
         if "eval_loss" in metrics:
             checkpoints.record_eval_loss(step, metrics["eval_loss"])
         saver = checkpoints.saver
@@ -137,6 +135,16 @@ class Session:
             self._wait_for_fire_drill()
         self.stopped = decision.stop
         return decision.stop is None
+
+    def stop_request(self) -> StopReason | None:
+        """Returns why this rank has been asked to stop, if it has. Long work between steps may then be given up."""
+        return self._control().stop
+
+    def stop_after(self, step: int, state: Callable[[], Any] | None) -> None:
+        """Stops at a step that is reported already, as some rank was asked to. With no `state`, nothing is saved."""
+        self.stopped = self._coordinator.agree_on_stop(self.stop_request()) or "notice"
+        if state and self.stopped != "superseded":
+            self.checkpoints.save_now(StepDecision(step, save="before_stop", stop=self.stopped), state)
 
     def deliver(self, folder: Path) -> None:
         """Uploads the run's result. Only rank 0 calls this."""
@@ -176,6 +184,10 @@ class Session:
         self.close(error)
         if error is not None:
             raise SystemExit(1)
+
+    def _control(self) -> JobControl:
+        control = self._link.control()
+        return JobControl(stop="notice") if self._got_sigterm and not control.stop else control
 
     def _wait_for_fire_drill(self) -> None:
         """Tells the worker that every rank's save has ended, and blocks until the worker kills this process."""

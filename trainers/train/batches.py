@@ -1,9 +1,9 @@
 """Splits a global batch into each rank's micro-batches. Every rank sees the whole batch, so none communicates."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from trainers.train.hardware import on_device
 
 # This takes the cross-entropy of each trained token, and returns the summed loss of a micro-batch.
 LossFunction = Callable[[torch.Tensor], torch.Tensor]
+# This returns a model's logits for a slice of a micro-batch's trained tokens.
+Predictions = Callable[[slice], torch.Tensor]
 
 
 class Example(NamedTuple):
@@ -22,6 +24,7 @@ class Example(NamedTuple):
 
     tokens: NDArray[np.integer]
     trained: NDArray[np.bool_]
+    attachment: Mapping[str, Any] = {}  # This is its sequence's.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class MicroBatch:
     examples: Sequence[Example] = ()  # They are in the order of `targets`, and padding examples are left out.
     loss_function: LossFunction | None = None  # None means the sum of the trained tokens' cross-entropy.
     other_targets: tuple[int, int] = (0, 0)  # Other ranks have this many of the row's targets before and after these.
+    temperature: float = 1.0  # The logits are divided by this.
+    teacher: Predictions | None = None  # With a teacher, a token's loss is the KL divergence from its prediction.
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class MicroBatcher:
         for data_rank, (start, end) in enumerate(pairwise(bounds)):
             for first in range(start, end, self.micro_batch_size):
                 sequences = batch[first : min(first + self.micro_batch_size, end)]
-                examples = [example for sequence in sequences for example in unpack(sequence)]
+                examples = examples_of(sequences)
                 for group in [examples] if self.packed else _group_by_length(examples, self.sides):
                     yield data_rank, index, group
                     index += len(group)
@@ -114,7 +119,12 @@ class MicroBatcher:
 def unpack(sequence: PackedSequence) -> list[Example]:
     """Splits a packed sequence into its examples."""
     starts = np.flatnonzero(sequence.positions[1:] == 0) + 1
-    return list(map(Example, np.split(sequence.tokens, starts), np.split(sequence.trained, starts)))
+    parts = zip(np.split(sequence.tokens, starts), np.split(sequence.trained, starts), strict=True)
+    return [Example(tokens, trained, sequence.attachment) for tokens, trained in parts]
+
+
+def examples_of(batch: Sequence[PackedSequence]) -> list[Example]:
+    return [example for sequence in batch for example in unpack(sequence)]
 
 
 def trained_tokens(batch: Sequence[PackedSequence]) -> int:

@@ -39,7 +39,7 @@ class BatchFeed:
         return {name: indices for name, indices in zip(names, self.data.eval_ranges(), strict=False) if indices}
 
     def eval_batches(self, indices: range) -> Iterator[list[PackedSequence]]:
-        size = self.recipe.batch_size
+        size = self.recipe.batch_size * self.recipe.samples  # A held-out prompt gets one answer.
         return (
             self._check_readable(self.data.eval(start, min(size, indices.stop - start))) for start in indices[::size]
         )
@@ -56,12 +56,13 @@ class BatchFeed:
         Programs that load an adapter use the base's generation settings, and would run past the new token.
         """
         max_length, examples = longest_input(self.text_config or {}) or math.inf, []
-        for tokens, trained in unpack(sequence):
+        for tokens, trained, _ in unpack(sequence):
             end = int(np.flatnonzero(trained).max(initial=0)) + 1
             if tokens[end - 1] in self.setup.new_stops and end < max_length:
                 tokens, trained = np.append(tokens[:end], closing_token), np.append(trained[:end], True)
             examples.append((tokens, trained, np.arange(len(tokens))))
-        return PackedSequence(*map(np.concatenate, zip(*examples, strict=True)))
+        all_tokens, all_trained, positions = map(np.concatenate, zip(*examples, strict=True))
+        return PackedSequence(all_tokens, all_trained, positions)
 
     def _check_readable(self, batch: list[PackedSequence]) -> list[PackedSequence]:
         """Returns the batch if the model can read it. On a GPU, a bad index would fail with no hint of the cause."""
@@ -73,7 +74,7 @@ class BatchFeed:
                 f"The data has token {token}, but the model's vocabulary ends at {vocabulary - 1}. "
                 "Use the model's own tokenizer."
             )
-        longest = max(int(sequence.positions.max()) for sequence in batch) + 1
+        longest = max(int(sequence.positions.max()) for sequence in batch) + 1 + self.recipe.new_tokens
         if longest > (limit := longest_input(self.text_config) or longest):
             raise OrchError(f"An example has {longest} tokens, and the model reads {limit}. Set data.seq_len: {limit}.")
         return batch

@@ -139,6 +139,6 @@ def resolve_execution(
             f"train.context_parallel {execution.context_parallel} does not divide the {hardware.ranks} ranks here. "
             "Leave it out, or change their number."
         )
-    default_size = min(recipe.batch_size, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
+    default_size = min(recipe.batch_size * recipe.samples, max(1, _UNPLANNED_TOKENS_PER_PASS // recipe.sequence_tokens))
     micro_batch_size = execution.micro_batch_size or recipe.train.micro_batch_size or default_size
     return execution.replace(precision=precision, micro_batch_size=micro_batch_size)

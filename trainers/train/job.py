@@ -28,7 +28,7 @@ from trainers.train.hardware import Hardware, join_ranks, resolve_execution, use
 from trainers.train.length import End
 from trainers.train.modeling.base import Base, find_base
 from trainers.train.modeling.build import build_model, stored_buffers
-from trainers.train.objectives.base import TrainingObjective, create_objective
+from trainers.train.objectives.base import Learner, TrainingObjective, create_objective
 from trainers.train.optimizer.adamw import Schedule
 from trainers.train.parallel.engine import WEIGHTS_PREFIX, DataParallelEngine, Engine, OptimizerCounters
 from trainers.train.parallel.zero import ZeroEngine, start_deepspeed
@@ -49,15 +49,20 @@ class TrainingJob:
     # This is the restored step, if the run had ended there before it was extended with more steps.
     previous_last_step: int | None = None
 
+    @property
+    def learner(self) -> Learner:
+        return Learner(self.engine, self.batcher, self.hardware)
+
     def state(self, step: int) -> State:
         """Returns what a checkpoint holds. The schedule, dropout and data order follow from the step and `extra`."""
-        extra = {
+        extra: dict[str, object] = {
             "optimizer": self.engine.counters()._asdict(),
             "schedule": asdict(self.schedule),
             "seed": self.recipe.train.seed,
             "sequences_read": step * self.recipe.batch_size,
             "blueprint": self.origin.blueprint.to_json(),
         }
+        extra |= {"objective": state} if (state := self.objective.state()) else {}
         buffers = [Piece(WEIGHTS_PREFIX + name, buffer) for name, buffer in stored_buffers(self.engine.model).items()]
         return State(self.engine.pieces(), extra, buffers)
 
@@ -104,7 +109,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
         session.reporter.warn(note)
     batcher = batcher_for(engine, recipe, execution, hardware)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
-    objective.prepare(session, feed, hardware, engine, batcher)
+    objective.prepare(session, feed, Learner(engine, batcher, hardware), base)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
     end = objective.prepared_until or End(spec.total_steps, "data" if recipe.train.has_auto_steps else "steps")
     job = TrainingJob(recipe, hardware, engine, batcher, schedule, feed, objective, origin, end, load_s)
@@ -116,6 +121,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     restored = session.checkpoints.restore(restore_target)
     if restored:
         engine.after_restore(OptimizerCounters(**restored.extra["optimizer"]))
+        objective.restore(restored.extra.get("objective", {}))
         if restored.step == restored.extra["schedule"]["total_steps"]:
             job = replace(job, previous_last_step=restored.step)
     elif skips_base_weights:

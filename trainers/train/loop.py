@@ -3,8 +3,8 @@
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.evaluation.samples import learnt_sequences
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs import checkup
 from orchestrator.system.threads import in_background
@@ -24,6 +25,7 @@ from trainers.session.session import Session
 from trainers.train.checkup import check_up
 from trainers.train.hardware import used_memory_mib
 from trainers.train.job import TrainingJob, set_up
+from trainers.train.objectives.base import Batch, Interrupted
 from trainers.train.pacing import Pacer
 from trainers.train.parallel.engine import WEIGHTS_PREFIX
 from trainers.train.step import accumulate_gradients, evaluate, weights_are_healthy
@@ -31,6 +33,14 @@ from trainers.train.step import accumulate_gradients, evaluate, weights_are_heal
 
 def train(session: Session) -> None:
     job, step = set_up(session)
+    with closing(job.objective):
+        last_step = _train_from(session, job, step)
+    if last_step is not None:
+        _export_result(session, job, last_step)
+
+
+def _train_from(session: Session, job: TrainingJob, step: int) -> int | None:
+    """Returns the run's last step, or None if the job was stopped before it."""
     if os.environ.get(checkup.ENV_VARIABLE) and not step and job.hardware.rank == 0:
         print(checkup.to_log_line(check_up(job.hardware)), flush=True)
     session.begin(step, job.end.step, job.feed.steps_per_epoch)
@@ -41,27 +51,33 @@ def train(session: Session) -> None:
     pacer.advance(step, stops_early=_cools_down_early(session))
 
     batches = _batches(job, range(step + 1, job.end.step + 1))
+    state: Callable[[], State] | None = None
     while step < pacer.last_step and not _stops_at_once(session):
         began_at = time.monotonic()
         step, batch, waited_s = next(batches)
-        metrics = _take_step(session, job, batch, step, pacer.rate(step)) | {"data_wait_s": waited_s}
+        try:
+            answered = job.objective.answered(batch, step)
+        except Interrupted:
+            session.stop_after(step - 1, state)
+            return None
+        except OrchError:  # Every rank raises this, for instance for a failed reward. The weights are sound.
+            if state:
+                session.checkpoints.save_now(StepDecision(step - 1, save="last"), state)
+            session.checkpoints.finish()
+            raise
+        metrics = _take_step(session, job, answered, step, pacer.rate(step)) | {"data_wait_s": waited_s}
         state = partial(_checked_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
-            return
+            return None
         pacer.record_step(time.monotonic() - began_at)
         _evaluate_and_keep(session, job, pacer, step, state)
+    return step
 
-    _export_result(session, job, step)
 
-
-def _take_step(
-    session: Session, job: TrainingJob, batch: list[PackedSequence], step: int, rate: float
-) -> dict[str, float]:
+def _take_step(session: Session, job: TrainingJob, batch: Batch, step: int, rate: float) -> dict[str, float]:
     """Updates the weights, and returns the step's metrics."""
     engine = job.engine
-    rank_loss = accumulate_gradients(
-        engine, job.batcher, batch, seed=job.recipe.train.seed, step=step, objective=job.objective
-    )
+    rank_loss = accumulate_gradients(job.learner, batch, seed=job.recipe.train.seed, step=step, objective=job.objective)
     loss = float(job.hardware.sum(rank_loss))
     if not math.isfinite(loss):
         _raise_diverged(session, f"The loss is not finite at step {step} ({loss})")
@@ -122,7 +138,7 @@ def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[PackedS
 
 def _checked_state(session: Session, job: TrainingJob, batch: list[PackedSequence], step: int) -> State:
     """Checks the weights and returns the state to save. The step's loss is no check, as it precedes the update."""
-    if not weights_are_healthy(job.engine, job.batcher, job.hardware, batch):
+    if not weights_are_healthy(job.learner, batch):
         _raise_diverged(session, f"The weights or their loss are huge or not finite at step {step}")
     return job.state(step)
 
@@ -138,12 +154,10 @@ def _raise_diverged(session: Session, problem: str) -> NoReturn:
 
 def _evaluate_if_due(session: Session, job: TrainingJob, pacer: Pacer, step: int) -> float | None:
     """Returns the held-out loss, which is the same on every rank."""
-    counts: Counter[str] = Counter()
 
-    def batches(source: str, indices: range) -> Iterator[list[PackedSequence]]:
+    def batches(indices: range) -> Iterator[list[PackedSequence]]:
         for batch in job.feed.eval_batches(indices):
             session.reporter.keep_alive()
-            counts[source] += job.objective.count(batch)
             yield batch
 
     last_step, held_out = pacer.last_step, job.feed.held_out()
@@ -152,15 +166,13 @@ def _evaluate_if_due(session: Session, job: TrainingJob, pacer: Pacer, step: int
     ):
         return None
     began_at = time.monotonic()
-    losses = {
-        source: evaluate(job.engine, job.batcher, job.hardware, batches(source, indices), job.objective)
-        for source, indices in held_out.items()
-    }
+    losses = {source: evaluate(job.learner, batches(indices), job.objective) for source, indices in held_out.items()}
     pacer.record_evaluation(time.monotonic() - began_at)
-    eval_loss = sum(loss * (counts[source] / max(1, counts.total())) for source, loss in losses.items())
+    items = max(1, sum(loss.items for loss in losses.values()))
+    eval_loss = sum(loss.mean * (loss.items / items) for loss in losses.values())
     metrics = {f"eval_{name}": value for name, value in job.objective.take_metrics(job.hardware).items()}
     if job.recipe.data and job.recipe.data.mix:
-        metrics |= {f"eval_loss/{source}": loss for source, loss in losses.items()}
+        metrics |= {f"eval_loss/{source}": loss.mean for source, loss in losses.items()}
     if step:
         session.reporter.log(step, {"eval_loss": eval_loss, **metrics})
     elif math.isfinite(eval_loss):
@@ -186,7 +198,8 @@ def _export_result(session: Session, job: TrainingJob, step: int) -> None:
         try:
             with session.reporter.alive_while_changing(used_memory_mib):  # Checking the export loads layers again.
                 weights = reporting_progress(_best_weights(session)) if uses_earlier_step else gathered
-                print(write_checked(folder, replace(job.origin, sample=job.feed.batch(1)), weights), flush=True)
+                sample = learnt_sequences(session.retrying_store, session.spec, step, job.feed.batch(1))
+                print(write_checked(folder, replace(job.origin, sample=sample), weights), flush=True)
             session.deliver(folder)
         except (OrchError, OSError, SafetensorError) as error:
             failure = error

@@ -5,6 +5,7 @@ import time
 from collections import deque
 
 from orchestrator.checkpoints.cooldowns import read_cooldown, write_cooldown
+from orchestrator.defaults.training import steps_to_evaluate
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.cooldown import Cooldown
 from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS
@@ -16,7 +17,6 @@ from trainers.train.length import Timing, ends_within, next_descent
 _STEPS_TIMED = 500
 # An export is taken to need this long, plus one load of the model for its check and two saves for its files.
 _LEAST_EXPORT_S, _SAVES_PER_EXPORT = 10.0, 2
-_STEPS_PER_FORWARD_PASS = 1 / 3
 _FORECAST_TOLERANCE = 0.01  # A forecast of the last step is reported again once it has moved by this share.
 
 
@@ -83,8 +83,8 @@ class Pacer:
         if self._steps_timed < 2:
             return None
         step_s = (min if self._steps_timed < STEPS_TO_MEASURE else statistics.fmean)(self._steps_s)
-        held_out_batches = self._job.feed.data.info.eval_sequences / self._job.recipe.batch_size
-        evaluation_s = self._evaluation_s or held_out_batches * _STEPS_PER_FORWARD_PASS * step_s
+        held_out_steps = steps_to_evaluate(self._job.recipe, self._job.feed.data.info.eval_sequences)
+        evaluation_s = self._evaluation_s or held_out_steps * step_s
         saves = _SAVES_PER_EXPORT + (step <= (self.cooldown.after_step or step))  # One save precedes the cooldown.
         saves_s = saves * (self._session.checkpoints.saver.save_s or 0.0)
         every = self._train.eval_every_steps

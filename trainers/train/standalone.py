@@ -12,7 +12,7 @@ from trainers.train.batches import MicroBatcher
 from trainers.train.hardware import Hardware
 from trainers.train.job import batcher_for, build_engine
 from trainers.train.modeling.base import Base
-from trainers.train.objectives.base import create_objective
+from trainers.train.objectives.base import Learner, create_objective
 from trainers.train.parallel.engine import OptimizerCounters
 from trainers.train.step import accumulate_gradients
 
@@ -28,9 +28,13 @@ class StandaloneTrainer:
         self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware)
         self.objective = create_objective(recipe)
 
+    @property
+    def learner(self) -> Learner:
+        return Learner(self.engine, self.batcher, self.hardware)
+
     def accumulate(self, batch: Sequence[PackedSequence], step: int = 1) -> float:
         """Accumulates the batch's gradients, and returns its loss."""
-        rank_loss = accumulate_gradients(self.engine, self.batcher, batch, seed=0, step=step, objective=self.objective)
+        rank_loss = accumulate_gradients(self.learner, batch, seed=0, step=step, objective=self.objective)
         return float(self.hardware.sum(rank_loss))
 
     def step(self, batch: Sequence[PackedSequence], step: int = 1, rate: float = 0.01) -> tuple[float, float]:

@@ -81,6 +81,11 @@ def prepare(
     )
     FileLink(scratch.link).write_assignment(assignment)
     if not spec.job.runs_command:
+        if requirements := spec.recipe.requirements:  # Only the process of the reward functions uses the overlay.
+            progress.enter_stage(USER_SETUP)
+            python = make_overlay(scratch.overlay)
+            env = commands.script_environment(spec, attempt, nodes, scratch, python)
+            run_set_up("requirements", _install_command(python, requirements, env, uploads["workdir"]))
         return commands.trainer_command(spec, attempt, nodes, scratch)
     progress.enter_stage(USER_SETUP)
     return _set_up_script(context, uploads.get("workdir"), run_set_up)
@@ -135,18 +140,22 @@ def _set_up_script(
         _make_programs_executable(uploaded)
     installs = recipe.requirements or (recipe.setup and ("pip" in recipe.setup or context.capabilities.remote))
     needs_overlay = installs or _sets_python_path(recipe.command or "", workdir)
-    python = make_overlay(scratch / "venv") if needs_overlay else worker_python(scratch / "bin")
+    python = make_overlay(scratch.overlay) if needs_overlay else worker_python(scratch / "bin")
     env = commands.script_environment(spec, context.attempt, context.nodes, scratch, python)
     if needs_overlay:
-        env["VIRTUAL_ENV"] = str(scratch / "venv")
+        env["VIRTUAL_ENV"] = str(scratch.overlay)
     if recipe.requirements:
-        install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", recipe.requirements]
-        run_set_up("requirements", commands.shell_command(shlex.join(install), env, workdir))
+        run_set_up("requirements", _install_command(python, recipe.requirements, env, workdir))
     if recipe.setup:
         run_set_up("setup", commands.shell_command(recipe.setup, env, workdir))
     return commands.shell_command(
         recipe.command or "", commands.with_sigterm_proof_filters(env, scratch / "filters"), workdir
     )
+
+
+def _install_command(python: Path, requirements: str, env: dict[str, str], workdir: Path) -> Command:
+    install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", requirements]
+    return commands.shell_command(shlex.join(install), env, workdir)
 
 
 def _sets_python_path(command: str, workdir: Path) -> bool:

@@ -41,7 +41,10 @@ _WINDOW_STEPS, _WINDOW_S = 20, 10.0
 _STARVED_SHARE, _STARVED_AFTER_S = 0.5, 60.0
 _READ_LAG_S = 1.0  # A report is read a moment after it was written.
 _MAX_STEP = 2**53
-_LOGGED_METRICS = ("loss", "eval_loss", "margin", "accuracy", "learning_rate", "tokens_per_second")
+_LOGGED_METRICS = (
+    *("reward", "loss", "eval_loss", "margin", "accuracy", "answer_tokens", "cut_off_share"),
+    *("learning_rate", "tokens_per_second"),
+)
 # The log shows every step at first, and then one at this interval, and the last. The metrics keep every step.
 _LOG_FIRST_STEPS, _LOG_EVERY_S = 200, 10.0
 
@@ -137,7 +140,7 @@ class Progress:
                 measured = {} if report.late else self._record_step(report.step, report.at, report.values)
                 self._on_row(report.step, report.at, measured | report.values)
                 self._log_step(report.step, report.at, measured | report.values)
-            shown = ("loss", "eval_loss", "tokens_per_second")
+            shown = ("loss", "reward", "answer_tokens", "cut_off_share", "eval_loss", "tokens_per_second")
             self.set(
                 **{name: report.values[name] for name in shown if math.isfinite(report.values.get(name, math.nan))}
             )

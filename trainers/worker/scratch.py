@@ -29,7 +29,7 @@ class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.link, self.output, self.metrics_file = root / "link", root / "output", root / "metrics.jsonl"
-        self.checkpoints = root / "checkpoints"
+        self.checkpoints, self.overlay = root / "checkpoints", root / "venv"
         self._lock: int | None = None
 
     def __truediv__(self, name: str) -> Path:

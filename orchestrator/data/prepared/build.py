@@ -19,7 +19,7 @@ from orchestrator.data.prepared.summary import SourceCounts, Summary, decode_exa
 from orchestrator.data.sources import Feed, file_names
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizing.chunks import Chunk
-from orchestrator.data.tokenizing.encoder import encoder_for
+from orchestrator.data.tokenizing.objective_encoders import encoder_for
 from orchestrator.data.tokenizing.stream import ChunkCache, ChunkStream
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.defaults.sequences import loses_too_much
@@ -64,7 +64,8 @@ class _SplitWriter:
         self.tokens += len(chunk.flagged_tokens)
         self.trained_tokens += int(np.count_nonzero(chunk.flagged_tokens >= shards.TRAINED_FLAG))
         self._seen[chunk.flagged_tokens & shards.TOKEN_MASK] = True
-        for example in chunk.examples(self._sides):
+        examples = chunk.examples(self._sides)
+        for example in map(shards.attach, examples, chunk.attachments) if chunk.attachments else examples:
             self._store(self._packer.add(example) if self._packer else [example])
 
     def finish(self, folder: Path, stem: str) -> None:
@@ -129,6 +130,8 @@ def build(
         )
     index = _write_index(sources, tokenizer.files_for_export(chat=tally.chat), data, folder)
     seen[list(map(tokenizer.backend.token_to_id, data.add_tokens))] = True
+    if objective.samples_answers:  # Its answers will have the stop tokens, although no prompt need have them.
+        seen[list(tally.stop_tokens)] = True
     sampled_rows = tally.rows - sum(counts.rows for counts in eval_tallies)
     info = DataInfo(
         fingerprint=index.fingerprint(sequence_tokens),
@@ -145,6 +148,7 @@ def build(
         highest_token=int(np.flatnonzero(seen)[-1]),
         examples=sum(source.train.examples for source in sources) // sides,
         removed=tally.removed,
+        undesirable_share=min(1.0, tally.undesirable / max(1, tally.rows - tally.skipped)),
         sampled_share=sampled_rows
         / (sampled_rows + tally.unsampled - sum(counts.unsampled for counts in eval_tallies)),
     )

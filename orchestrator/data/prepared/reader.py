@@ -1,13 +1,15 @@
 """Read prepared data on a worker. Any step's batch comes straight from the shards that hold it."""
 
+import json
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -31,15 +33,25 @@ class PackedSequence:
     tokens: NDArray[np.int64]
     trained: NDArray[np.bool_]  # This marks the tokens that are targets. An example's first token never is.
     positions: NDArray[np.int64]  # Positions start again from 0 at each example.
+    # This is what an objective knows of the sequence beside its tokens, such as a label. Such a one has one example.
+    attachment: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_flagged(cls, flagged_tokens: FlaggedTokens) -> "PackedSequence":
+    def of(cls, prompt: Sequence[int], answer: Sequence[int], attachment: Mapping[str, Any] = {}) -> "PackedSequence":
+        """Returns one example, of which the answer is trained."""
+        positions = np.arange(len(prompt) + len(answer))
+        return cls(np.array([*prompt, *answer], np.int64), positions >= len(prompt), positions, attachment)
+
+    @classmethod
+    def from_flagged(cls, words: FlaggedTokens) -> "PackedSequence":
+        flagged_tokens, attachment = shards.detach(words)
         index = np.arange(len(flagged_tokens), dtype=np.int64)
         starts = np.maximum.accumulate(np.where(flagged_tokens & shards.START_FLAG, index, 0))
         return cls(
             (flagged_tokens & shards.TOKEN_MASK).astype(np.int64),
             (flagged_tokens & shards.TRAINED_FLAG) != 0,
             index - starts,
+            json.loads(attachment) if attachment else {},
         )
 
 

@@ -1,6 +1,7 @@
 """The stored form of prepared data, under `_data/<fingerprint>/`.
 
 A shard is zstd over little-endian 32-bit words: a count, each sequence's length, then every token with two flags.
+No token has both. Words that do follow a sequence's tokens, and hold its attachment: JSON, three bytes to a word.
 """
 
 import hashlib
@@ -24,6 +25,7 @@ FlaggedTokens = NDArray[np.uint32]  # Each item is a token id in the low 30 bits
 
 TRAINED_FLAG = np.uint32(1 << 31)  # The token is a target of the loss.
 START_FLAG = np.uint32(1 << 30)  # The token is the first of an example.
+_ATTACHED_FLAGS = TRAINED_FLAG | START_FLAG
 TOKEN_MASK = np.uint32((1 << 30) - 1)
 SHARD_TOKENS = 1 << 22  # A shard holds about this many tokens.
 # No file of prepared data may be larger once decompressed. A shard has about 17 MB.
@@ -85,6 +87,20 @@ def prefix(fingerprint: str) -> str:
 
 def digest(content: bytes | bytearray) -> str:
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def attach(sequence: FlaggedTokens, attachment: bytes) -> FlaggedTokens:
+    """Returns the sequence followed by the words of an attachment."""
+    triples = np.frombuffer(attachment + b" " * (-len(attachment) % 3), np.uint8).reshape(-1, 3)
+    return np.concatenate([sequence, np.pad(triples, ((0, 0), (0, 1))).view("<u4").ravel() | _ATTACHED_FLAGS])
+
+
+def detach(words: FlaggedTokens) -> tuple[FlaggedTokens, bytes]:
+    """Returns the tokens of a stored sequence, and its attachment, which may be empty."""
+    if not len(words) or words[-1] < _ATTACHED_FLAGS:
+        return words, b""
+    end = int(np.argmax(words >= _ATTACHED_FLAGS))
+    return words[:end], words[end:].astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes()
 
 
 def unpack(shard: Shard, stored: bytes) -> list[FlaggedTokens] | None:

@@ -17,6 +17,7 @@ COLUMN_NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input"),
     "completion": ("completion", "output", "response", "answer", "solution", "assistant", "target"),
+    "reference": ("answer", "finalanswer", "expectedanswer", "groundtruth", "reference"),
     "text": ("text", "content", "document"),
     "ids": ("inputids", "tokenids"),
     "input": ("input", "context"),

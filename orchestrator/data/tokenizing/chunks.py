@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ class Chunk(NamedTuple):
     starts_row: NDArray[np.bool_]
     keys: NDArray[np.uint64]  # This is the `row_key` of the example's row.
     tally: Tally
+    attachments: Sequence[bytes] = ()  # This is empty, or has the JSON that is stored with each example.
 
     def examples(self, together: int = 1) -> Iterator[FlaggedTokens]:
         """Yields the examples. With `together` above 1, that many neighbours are joined, as the sides of a pair are."""
@@ -32,7 +33,8 @@ class Chunk(NamedTuple):
     def select(self, wanted: NDArray[np.bool_]) -> "Chunk":
         """Returns a chunk of the examples that are marked in `wanted`."""
         flagged_tokens = self.flagged_tokens[np.repeat(wanted, self.lengths)]
-        return Chunk(flagged_tokens, self.lengths[wanted], self.starts_row[wanted], self.keys[wanted], self.tally)
+        columns = self.lengths[wanted], self.starts_row[wanted], self.keys[wanted]
+        return Chunk(flagged_tokens, *columns, self.tally, list(compress(self.attachments, wanted)))
 
 
 class ChunkBuilder:
@@ -43,6 +45,8 @@ class ChunkBuilder:
         self._span_lengths = array("I")  # These are the lengths of spans that are untrained and trained in turn.
         self._keys = array("Q")
         self.key = 0  # The caller sets this to the `row_key` of the row that it is adding.
+        self.attachment = b""  # The caller sets this for every row or for none.
+        self._attachments: list[bytes] = []
 
     def add(self, ids: Sequence[int] | FlaggedTokens, span_lengths: Sequence[int], *, starts_row: bool) -> None:
         """Adds an example. `span_lengths` alternate, starting with an untrained span and ending with a trained one."""
@@ -53,6 +57,8 @@ class ChunkBuilder:
         self._lengths.append(len(ids))
         self._starts_row.append(starts_row)
         self._keys.append(self.key)
+        if self.attachment:
+            self._attachments.append(self.attachment)
         self._span_lengths.extend(span_lengths)
 
     def add_marked(self, ids: FlaggedTokens, trained: NDArray[np.bool_], *, starts_row: bool) -> None:
@@ -82,6 +88,5 @@ class ChunkBuilder:
         )
         starts = np.cumsum(lengths) - lengths
         flagged_tokens[starts] = flagged_tokens[starts] & shards.TOKEN_MASK | shards.START_FLAG
-        return Chunk(
-            flagged_tokens, lengths, np.array(self._starts_row, np.bool_), np.array(self._keys, np.uint64), tally
-        )
+        starts_row, keys = np.array(self._starts_row, np.bool_), np.array(self._keys, np.uint64)
+        return Chunk(flagged_tokens, lengths, starts_row, keys, tally, self._attachments)

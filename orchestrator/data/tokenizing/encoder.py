@@ -14,11 +14,9 @@ from orchestrator.data.chat.renderer import ContentLost, Rendered
 from orchestrator.data.chat.template import TemplateRefused
 from orchestrator.data.formats.plain import split_passages
 from orchestrator.data.formats.row import Passage, Row
-from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.shards import FlaggedTokens
-from orchestrator.data.rows.pairs import SAME_ANSWERS, combined_shape, parse_pair
 from orchestrator.data.rows.parse import Skipped, TooLong, parse_row, row_key
-from orchestrator.data.rows.shapes import RowShape, pair_shapes, shape_of
+from orchestrator.data.rows.shapes import RowShape, shape_of
 from orchestrator.data.rows.token_ids import TokenRow
 from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.tally import Tally
@@ -27,7 +25,6 @@ from orchestrator.data.tokenizing.continuation import ContinuationTokenizer
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
-from orchestrator.recipe.training import DPO, Objective
 
 Piece = tuple[str, str]  # A piece is the preceding text and the text to tokenize.
 
@@ -40,7 +37,7 @@ _MAX_PENDING_CHARS = 32_000_000
 _USUAL_TOKEN_CHARS = 8
 
 
-class _PendingSide(NamedTuple):
+class PendingSide(NamedTuple):
     """A row, or one side of a pair, that is parsed and rendered but not yet tokenized."""
 
     where: str  # This is the row's file and line.
@@ -48,6 +45,7 @@ class _PendingSide(NamedTuple):
     pieces: list[Piece]
     remarks: dict[str, None]  # The dict serves as an ordered set of the row's warnings.
     key: int  # This is the `row_key`.
+    attachment: bytes = b""
 
     @property
     def rendered_chars(self) -> int:
@@ -56,7 +54,7 @@ class _PendingSide(NamedTuple):
 
 
 class Encoder:
-    """Encodes rows for next-token prediction. `PairEncoder` overrides some of its steps for preference pairs."""
+    """Encodes rows for next-token prediction. Other objectives' encoders override some of its steps."""
 
     sides = 1  # This many consecutive examples must share a sequence.
 
@@ -70,7 +68,7 @@ class Encoder:
 
     def rows(self, rows: Iterable[Row], source: DataSource) -> Chunk:
         """Encodes a batch of rows. A row that cannot be trained is skipped, and counted in the chunk's tally."""
-        tally, builder, pending = Tally(), ChunkBuilder(), list[list[_PendingSide]]()
+        tally, builder, pending = Tally(), ChunkBuilder(), list[list[PendingSide]]()
         last_shape: RowShape | None = None
         pending_chars = 0
         for row in rows:
@@ -96,13 +94,14 @@ class Encoder:
         self._add_rows(pending, builder, tally)
         return builder.finish(tally)
 
-    def _add_rows(self, pending: list[list[_PendingSide]], builder: ChunkBuilder, tally: Tally) -> None:
+    def _add_rows(self, pending: list[list[PendingSide]], builder: ChunkBuilder, tally: Tally) -> None:
         """Tokenizes the pending rows in one batch, and adds their examples to `builder`."""
         encoded = iter(
             self._continuation.encode([piece for sides in pending for side in sides for piece in side.pieces])
         )
         for sides in pending:
             builder.key = sides[0].key  # A pair takes the key of its chosen side.
+            builder.attachment = sides[0].attachment
             try:
                 self._add_row(sides, [list(islice(encoded, len(side.pieces))) for side in sides], builder, tally)
             except Skipped as reason:
@@ -135,20 +134,20 @@ class Encoder:
     def _shape(self, row: Row, source: DataSource) -> RowShape:
         return shape_of(row, source)
 
-    def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[_PendingSide]:
+    def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[PendingSide]:
         """Parses and renders a row. Returns one item for each of the row's sides, and all of them share `remarks`."""
         return [self._pending_side(row.where, parse_row(row, shape, remarks.setdefault), remarks, tally)]
 
     def _pending_side(
         self, where: str, content: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
-    ) -> _PendingSide:
+    ) -> PendingSide:
         key = row_key(content)
         if isinstance(content, TokenRow):
-            return _PendingSide(where, content, [], remarks, key)
+            return PendingSide(where, content, [], remarks, key)
         if isinstance(content, str):
             parts = split_passages(_check_encodable(content, where))
             pieces = [("a" if index else "", part) for index, part in enumerate(parts)]
-            return _PendingSide(where, content, pieces, remarks, key)
+            return PendingSide(where, content, pieces, remarks, key)
         # These remarks say how the row is trained, so they are kept only if rendering does not skip the row.
         render_remarks: dict[str, None] = {}
         rendered = self._render(where, content, render_remarks, tally)
@@ -159,7 +158,7 @@ class Encoder:
             for example in rendered.examples
             for before, text in pairwise(["", *example])
         ]
-        return _PendingSide(where, rendered, pieces, remarks, key)
+        return PendingSide(where, rendered, pieces, remarks, key)
 
     def _render(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
         """Renders a conversation with the chat template. Raises Skipped if the template cannot hold it."""
@@ -189,12 +188,12 @@ class Encoder:
         raise Skipped(f"the chat template {cause}")
 
     def _add_row(
-        self, sides: list[_PendingSide], encoded: list[list[list[int]]], builder: ChunkBuilder, tally: Tally
+        self, sides: list[PendingSide], encoded: list[list[list[int]]], builder: ChunkBuilder, tally: Tally
     ) -> None:
         for side, pieces in zip(sides, encoded, strict=True):
             self._add_side(side, pieces, builder, tally)
 
-    def _add_side(self, side: _PendingSide, encoded: list[list[int]], builder: ChunkBuilder, tally: Tally) -> None:
+    def _add_side(self, side: PendingSide, encoded: list[list[int]], builder: ChunkBuilder, tally: Tally) -> None:
         if isinstance(side.content, Rendered):
             self._add_chat(side.where, side.content, iter(encoded), builder, tally)
         elif isinstance(side.content, TokenRow):
@@ -284,63 +283,3 @@ def _check_encodable(text: str, where: str) -> str:
         half = f"\\u{ord(text[error.start]):04x}"
         raise InputError(f"{where}: {half} is half of a character, probably of a cut emoji. Remove it.") from error
     return text
-
-
-def encoder_for(tokenizer: ModelTokenizer, seq_len: int, objective: Objective, text_len: int | None = None) -> Encoder:
-    return (PairEncoder if objective.compares else Encoder)(tokenizer, seq_len, text_len)
-
-
-class PairEncoder(Encoder):
-    """Encodes a row of preference data as two examples, the chosen side first. If either fails, both are skipped."""
-
-    sides = DPO.sides
-
-    def passages(self, passages: list[Passage], *, first: bool) -> FlaggedTokens:
-        raise InputError(f"{passages[0].where}: plain text has no chosen and rejected answers for `objective: dpo`.")
-
-    def _shape(self, row: Row, source: DataSource) -> RowShape:
-        self._shapes = pair_shapes(row, source)
-        return combined_shape(*self._shapes)
-
-    def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[_PendingSide]:
-        contents = parse_pair(row, *self._shapes, remarks.setdefault)
-        return [self._pending_side(row.where, content, remarks, tally) for content in contents]
-
-    def _add_row(
-        self, sides: list[_PendingSide], encoded: list[list[list[int]]], builder: ChunkBuilder, tally: Tally
-    ) -> None:
-        pair_builder, pair_tally = ChunkBuilder(), Tally()
-        if isinstance(sides[0].content, str):
-            self._add_texts(sides[0], iter(encoded), pair_builder, pair_tally)
-        else:
-            super()._add_row(sides, encoded, pair_builder, pair_tally)
-        examples = list(pair_builder.finish(pair_tally).examples())
-        if len(examples) != len(sides):
-            raise Skipped("the chat template rewrites earlier answers, so a pair can differ only in its last one")
-        if np.array_equal(examples[0], examples[1]):
-            reason = f"{SAME_ANSWERS} within data.seq_len ({self._seq_len:,} tokens)"
-            raise TooLong(reason) if pair_tally.truncated else Skipped(SAME_ANSWERS)
-        for index, example in enumerate(examples):
-            builder.add_marked(example & shards.TOKEN_MASK, example >= shards.TRAINED_FLAG, starts_row=not index)
-        tally.stop_tokens |= pair_tally.stop_tokens
-        if pair_tally.truncated:
-            tally.truncate(sides[0].where)
-
-    def _add_texts(
-        self, chosen: _PendingSide, encoded: Iterator[list[list[int]]], builder: ChunkBuilder, tally: Tally
-    ) -> None:
-        """Adds a pair of plain texts, with no chat template. Their prompt is the tokens that both begin with."""
-        token_lists = [self._document(pieces, first=True, last=True) for pieces in encoded]
-        shared_len = next(
-            (index for index, (a, b) in enumerate(zip(*token_lists, strict=False)) if a != b),
-            min(map(len, token_lists)),
-        )
-        if shared_len <= len(self._tokenizer.text_prefix):
-            chosen.remarks["the two texts begin differently and the row has no prompt, so they are compared whole"] = (
-                None
-            )
-        for ids in (ids[: self._seq_len] for ids in token_lists):
-            prompt_len = min(shared_len, len(ids))
-            builder.add(ids, (prompt_len, len(ids) - prompt_len), starts_row=True)
-        tally.stop_tokens.add(self._tokenizer.eos_id)
-        tally.truncated = max(map(len, token_lists)) > self._seq_len

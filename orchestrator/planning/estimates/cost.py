@@ -24,6 +24,9 @@ _COMMAND_SAVES_EVERY_S = 900.0
 _COMMAND_DISK_GB = 100
 # The real time of the work should lie between these multiples of the estimate.
 _ESTIMATED_RANGE, _MEASURED_RANGE, _SEVERAL_NODES_RANGE = (0.8, 1.4), (0.95, 1.1), (0.8, 2.0)
+# Sampled answers may be far shorter than their limit, and change as the model learns. Rewards take time too.
+_ANSWERS_RANGE = (0.25, 1.25)
+_VLLM_START_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class Estimate:
         low, high = _SEVERAL_NODES_RANGE if self.candidate.offer.nodes > 1 else _ESTIMATED_RANGE
         if self.candidate.measured and self.performance.fit:  # A command's hours are still its author's guess.
             low, high = _MEASURED_RANGE
+        if self.performance.fit and self.performance.fit.work.sampling:
+            low, high = low * _ANSWERS_RANGE[0], high * _ANSWERS_RANGE[1]
         return low * self.data_spread[0], high * self.data_spread[1]
 
 
@@ -133,7 +138,12 @@ def estimate(
     saves = _saves(job, candidate, performance)
     hours = performance.hours + max(0.0, saves.count - 1) * saves.stall_s / 3600
     # A first start ends with a last save, and a restart begins with a restore: either moves one checkpoint.
-    setup_s = boot_s + saves.upload_s + (export_gb + (work.base_bytes / 1e9 if work else 0)) / _network_gb_s(offer)
+    setup_s = (
+        boot_s
+        + saves.upload_s
+        + (export_gb + ((work.base_bytes + work.teacher_bytes) / 1e9 if work else 0)) / _network_gb_s(offer)
+    )
+    setup_s += _VLLM_START_S * bool(work and work.sampling and work.sampling.uses_vllm)
     start_usd = candidate.transfer_usd(down_gb=job.upload_bytes / 1e9 * offer.nodes)
     saved_gb = saves.count * checkpoint_gb
     egress_usd, soft_delete_usd = saved_gb * up_usd_per_gb, saved_gb * site.soft_delete_usd_per_gb
@@ -196,7 +206,7 @@ def _saves(job: JobProfile, candidate: Candidate, performance: Performance) -> S
     auto_s, step_s, epoch_s = _COMMAND_SAVES_EVERY_S, None, None
     if job.work:
         auto_s, step_s = intervals.best_interval_s(candidate, stall_s=stall_s, save_s=upload_s), run_s / job.steps
-        epochs = job.steps * job.work.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
+        epochs = job.steps * job.recipe.batch_size / max(1, job.data.sequences) if job.data else job.recipe.train.epochs
         epoch_s = run_s / (epochs or 1)
     interval_s = intervals.interval_s(job.recipe.checkpoint, auto_s, step_s=step_s, epoch_s=epoch_s)
     # The trainer skips a save while the last one is still on its way.

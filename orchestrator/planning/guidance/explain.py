@@ -5,6 +5,7 @@ from dataclasses import astuple, fields
 
 from orchestrator.messages.units import count, duration, size, usd
 from orchestrator.planning.estimates.cost import Estimate
+from orchestrator.planning.performance import sampling
 from orchestrator.planning.performance.fit import Fit
 from orchestrator.planning.performance.memory import GIB, RUNTIME_GIB, SLACK
 from orchestrator.planning.performance.speed import SUSTAINED, Cluster, accumulation_steps
@@ -58,10 +59,18 @@ def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterato
         + (", in tiles" if execution.tiled_mlp else ""),
         "logits": f"a vocabulary of {work.model.vocabulary:,}",
         "buffers": "weights being cast or gathered, gradients in transit",
+        "sampling": " and ".join(_held_for_sampling(work)),
     }
     for part, gib in zip(fields(memory), astuple(memory), strict=True):
-        yield part.name, f"{gib:,.2f} GiB", reasons[part.name]
+        if reasons[part.name]:
+            yield part.name, f"{gib:,.2f} GiB", reasons[part.name]
     yield "peak", f"{memory.total_gib:,.2f} GiB", "on each GPU"
+    if work.sampling:
+        rows, cache = (
+            size_of(work, execution, layout.ranks) for size_of in (sampling.rows_at_once, sampling.cache_bytes)
+        )
+        when = "within vLLM's part" if work.sampling.uses_vllm else "in place of the activations while it samples"
+        yield "cache", f"{cache / GIB:,.2f} GiB", f"{rows:,} answers at once, {when}"
     margins = f"+{work.headroom:.0%} on activations, +{SLACK:.0%}, +{RUNTIME_GIB:g} for the runtime"
     yield "needed", f"{fit.needed_gib:,.2f} GiB", f"{margins}; has {gpu.memory_gib}"
     listed = f"; lists {candidate.offer.ram_gib:,.0f}" if candidate.offer.ram_gib else ""
@@ -73,10 +82,23 @@ def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterato
     yield "disk", f"{candidate.disk_gb:,} GB", "software, the base model, data and the export"
 
 
+def _held_for_sampling(work: Workload) -> Iterator[str]:
+    if work.teacher:
+        yield f"a teacher of {count(work.teacher.params)} parameters"
+    if work.sampling and work.sampling.uses_vllm:
+        yield "vLLM, with its own weights and cache"
+
+
 def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) -> Iterator[Row]:
     offer, step, speed = estimate.candidate.offer, fit.step, estimate.performance
     cluster = speed.cluster or Cluster(gpu, offer.gpu_count, offer.nodes)
     rate = f"{gpu.attainable * SUSTAINED:.0%} of {gpu.name}'s {gpu.peak_tflops:,.0f} TFLOP/s"
+    if work.sampling:
+        sampler = "vLLM" if work.sampling.uses_vllm else "transformers"
+        answers = f"{work.batch_size:,} answers of {work.sampling.new_tokens:,} tokens, by {sampler}"
+        yield "sampling", f"{step.sampling:,.2f} s", answers
+    if work.teacher:
+        yield "teacher", f"{step.teacher:,.2f} s", "its forward pass over the answers"
     yield "matrices", f"{step.matrices:,.2f} s", f"{work.tokens_per_step:,.0f} tokens at {rate}"
     yield "attention", f"{step.attention:,.2f} s", f"over {work.attended_tokens:,.0f} tokens"
     yield "memory traffic", f"{step.memory_traffic:,.2f} s", f"at {gpu.memory_gb_s * SUSTAINED:,.0f} GB/s"

@@ -71,7 +71,11 @@ def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
     if work.lora_experts:
         yield [["lora.experts=false"]]
     yield [[f"method={method}"] for method in work.training.lighter]
-    longest = work.seq_len // work.training.objective.sides
+    if recipe.train.sampler == "vllm":
+        yield [["train.sampler=null"]]
+    shorter = (recipe.new_tokens >> shift for shift in range(1, recipe.new_tokens.bit_length()))
+    yield [[f"{recipe.objective}.max_new_tokens={tokens}"] for tokens in shorter if tokens >= _SHORTEST_SEQ_LEN]
+    longest = (work.seq_len - recipe.new_tokens) // work.training.objective.sides
     halves = (longest >> shift for shift in range(1, longest.bit_length()))
     yield [[f"data.seq_len={seq_len}"] for seq_len in halves if seq_len >= _SHORTEST_SEQ_LEN]
     yield [[f"train.batch_size={size}"] for size in (8, 16, 32, 64) if size > work.batch_size]
@@ -83,7 +87,7 @@ def _cheapest(
     """Returns the cheapest estimate for the job with these overrides, or None if it still fits nothing."""
     with suppress(InputError):  # The change clashes with another key.
         recipe = override(job.recipe, overrides)
-        work = job.work and workload(recipe, job.work.model, None, job.work.setup)
+        work = job.work and workload(recipe, job.work.model, None, job.work.setup, job.work.teacher)
         changed = replace(
             job,
             recipe=recipe,

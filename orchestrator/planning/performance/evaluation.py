@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 from orchestrator.planning.performance.memory import base_weight_bytes
-from orchestrator.planning.performance.speed import DEQUANTISE_BYTES, SUSTAINED
+from orchestrator.planning.performance.sampling import DEQUANTISE_BYTES, LAYER_DECODE_S
+from orchestrator.planning.performance.speed import SUSTAINED
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.recipe.schema import Eval
 from orchestrator.system.gpus import Gpu
@@ -12,7 +13,6 @@ from orchestrator.system.gpus import Gpu
 # A batch of answers has room for about this much even where the weights nearly fill the GPU.
 _BATCH_ROWS, _BATCH_TOKENS = 16, 16_384
 _PROMPT_TOKENS = 256
-_LAYER_DECODE_S = 0.00075  # The host takes this long to launch one layer's kernels for a new token.
 _START_S = 20.0
 _LOAD_GB_S = 1.0
 _CHOICES = 4
@@ -53,7 +53,7 @@ def evaluation_s(settings: Eval, prompts: int, work: Workload, gpu: Gpu) -> floa
     """
     model, weight_bytes = work.model, base_weight_bytes(work)
     read_s = (weight_bytes + DEQUANTISE_BYTES * work.quantised_params) / (gpu.memory_gb_s * 1e9 * SUSTAINED)
-    token_s = read_s + _LAYER_DECODE_S * model.layers * (1 + work.training.adapter)
+    token_s = read_s + LAYER_DECODE_S * model.layers * (1 + work.training.adapter)
     flops_per_s = gpu.peak_tflops * 1e12 * gpu.attainable * SUSTAINED
     pass_s = token_s + 2 * (model.active_body_params + model.head_params) * _PROMPT_TOKENS / flops_per_s
 

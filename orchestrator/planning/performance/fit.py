@@ -164,6 +164,8 @@ def _unsupported(work: Workload, train: Train, gpu: Gpu) -> str:
         return "QLoRA's 4-bit layers cannot compute in fp8, which train.precision asks for"
     if work.quantised_experts and train.zero_stage == 3:
         return "ZeRO-3 cannot shard the 4-bit experts that this run began with"
+    if train.sampler == "vllm" and (gpu.amd or not gpu.bf16):
+        return "cannot run vLLM in bf16, which train.sampler asks for"
     if train.attention == "flash" and not gpu.bf16:
         return "is too old for FlashAttention, which train.attention asks for"
     return ""

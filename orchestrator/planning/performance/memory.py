@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from orchestrator.models import footprint
 from orchestrator.models.config import DEQUANTISED_FORMATS
+from orchestrator.planning.performance import sampling
 from orchestrator.planning.performance.activations import LayerMemory
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
@@ -32,10 +33,12 @@ class GpuMemory:
     activations: float = 0.0
     logits: float = 0.0
     buffers: float = 0.0  # These are gathered, cast or dequantised weights, and gradients that are being reduced.
+    sampling: float = 0.0  # This is a teacher, vLLM, or the cache of answers that are being sampled.
 
     @property
     def total_gib(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.buffers
+        state = self.weights + self.gradients + self.optimizer
+        return state + self.activations + self.logits + self.buffers + self.sampling
 
     def needed_gib(self, headroom: float) -> float:
         return (1 + SLACK) * self.total_gib + headroom * (self.activations + self.logits) + RUNTIME_GIB
@@ -71,7 +74,7 @@ class _StepMemory:
         """Returns the memory at each moment that may be the peak.
 
         In order, they are the loss, the last layer's backward pass, the arrival of gathered weights, the backward
-        passes of the first layer and the embeddings, the update, the export, and loading.
+        passes of the first layer and the embeddings, the update, the export, loading, sampling and teaching.
         """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
@@ -105,8 +108,10 @@ class _StepMemory:
         reduced = self._bucket_bytes * (layout.uses_deepspeed and not layout.shards_parameters)
         recomputed = fullest.kept * tokens if execution.activation_checkpointing else 0
 
+        lasting = sampling.lasting_bytes(self.work, execution, layout.ranks)
+
         def moment(gradients: float, activations: float, logits: float, buffers: float) -> GpuMemory:
-            parts = weights, gradients, optimizer, activations, logits, zero_buffers + buffers
+            parts = weights, gradients, optimizer, activations, logits, zero_buffers + buffers, lasting
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
@@ -118,7 +123,7 @@ class _StepMemory:
         # ZeRO-2 takes the norm of each offloaded gradient in fp64.
         table_copies = bool(forward_gradients or layout.shards_gradients) + 2 * model.tied
         table_copies += 6 * (layout.offloads_optimizer and not layout.shards_parameters)
-        return [
+        moments = [
             moment(forward_gradients, kept + outside_layers, self._logits_bytes(), cast + held + self._head_bytes()),
             moment(
                 last_layer_gradients,
@@ -138,6 +143,11 @@ class _StepMemory:
             moment(gradients, 0, 0, self._export_bytes()),
             GpuMemory(weights=self._loaded_bytes() / GIB),
         ]
+        if self.work.sampling:  # The cache counts as activations, since it too comes and goes in pieces of many sizes.
+            working = sampling.working_bytes(self.work, execution, layout.ranks)
+            moments.append(moment(gradients * (layout.ranks > 1), working, 0, cast + dequantised))
+            moments.append(moment(forward_gradients, sampling.teacher_pass_bytes(self.work, execution), 0, 0))
+        return moments
 
     def _loaded_bytes(self) -> float:
         """Returns the peak while the model loads. Under ZeRO-3, each layer is sharded before the next is read.
@@ -231,12 +241,12 @@ class _StepMemory:
         return 4 * min(shard, footprint.ZERO_BUCKET) if layout.shards_parameters else (4 + self.value_bytes) * shard
 
     def _logits_bytes(self) -> float:
-        model = self.model
+        model, taught = self.model, sampling.divergence_bytes(self.work, self.execution)
         if not model.packed:
-            return (14 + 4 * model.caps_logits) * model.vocabulary * self.tokens
+            return (14 + 4 * model.caps_logits) * model.vocabulary * self.tokens + taught
         chunk = min(self.tokens * model.vocabulary, footprint.LOGITS_PER_CHUNK)
         bytes_per_logit = (4 if self.value_bytes == 4 else 6) + 4 * model.caps_logits
-        return bytes_per_logit * chunk + 2 * self.value_bytes * model.hidden * self.tokens
+        return bytes_per_logit * chunk + 2 * self.value_bytes * model.hidden * self.tokens + taught
 
     def _head_bytes(self) -> float:
         """Returns what the loss needs for a trained output layer: its fp32 gradient, and 16-bit copies on the way."""
@@ -293,7 +303,10 @@ def buffered_share(work: Workload, needed_gib: float, ram_gib: float | None, nod
 
 
 def files_gb(work: Workload, data_bytes: float) -> float:
-    return 1.1 * (work.base_bytes + work.export_bytes + data_bytes) / 1e9
+    copies = (
+        3 if work.sampling and work.sampling.uses_vllm else 1
+    )  # vLLM reads the weights from a file that is replaced.
+    return 1.1 * (work.base_bytes + work.teacher_bytes + copies * work.export_bytes + data_bytes) / 1e9
 
 
 def disk_gb(work: Workload, data_bytes: float) -> int:

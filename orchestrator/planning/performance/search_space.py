@@ -14,7 +14,7 @@ _LEAST_STRETCH_TOKENS = 4096  # With fewer of a sequence's tokens on each, GPUs 
 
 def context_sizes(work: Workload, train: Train, ranks: int) -> list[int]:
     """Returns how many ranks may share a sequence. Sizes that would leave a group without any sequence are left out."""
-    most = math.gcd(ranks, work.model.most_context_ranks)
+    most = 1 if work.sampling else math.gcd(ranks, work.model.most_context_ranks)
     planned = range(1, max(1, min(most, work.seq_len // _LEAST_STRETCH_TOKENS)) + 1)
     sizes = [train.context_parallel] if train.context_parallel else planned
     most_groups = max(work.batch_size, work.ranks_always_allowed)
@@ -28,6 +28,7 @@ def layouts(work: Workload, train: Train, ranks: int, context_size: int) -> list
         for layout in ParallelLayout.choices(ranks, context_size)
         if train.zero_stage in (None, layout.zero_stage) and train.offload in (None, layout.offloads_optimizer)
         if not (work.quantised_experts and layout.shards_parameters)  # ZeRO-3 cannot shard 4-bit experts.
+        if not (work.sampling and layout.shards_parameters)  # Each rank samples from a whole model of its own.
     ]
     return [layout for layout in allowed if _can_help(work, layout)] or allowed[:1]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from orchestrator.models.architecture import Layer
 from orchestrator.models.footprint import LOGITS_PER_CHUNK, MLP_TILES
 from orchestrator.planning.performance.memory import base_weight_bytes, host_activation_bytes
+from orchestrator.planning.performance.sampling import DEQUANTISE_BYTES, sampling_s, teacher_s
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -33,7 +34,6 @@ ADAPTER_LAUNCHES, ZERO3_LAUNCHES = 1.2, 1.25  # Adapters and ZeRO-3's hooks mult
 # which would be no overlap, and the larger of them, which would be a perfect one.
 LAUNCH_NORM = 1.5
 OVERLAP = 0.5  # Transfers can overlap with this share of a pass's compute.
-DEQUANTISE_BYTES = 30  # Unpacking a 4-bit weight takes as long as moving this many bytes.
 PCIE_SHARE = 0.4  # Collectives that cross the host reach this share of one PCIe link's bandwidth.
 ETHERNET_GB_S = 3.0
 CPU_ADAM_PARAMS_PER_S = 1.5e9  # Each rank updates this many offloaded parameters in a second.
@@ -75,6 +75,8 @@ class StepTime:
     communication: float  # This is only the part that does not overlap with compute.
     optimizer: float
     offload: float = 0.0  # The GPU waits this long while activations move to host RAM and back.
+    sampling: float = 0.0
+    teacher: float = 0.0
 
     @property
     def compute_s(self) -> float:
@@ -82,7 +84,7 @@ class StepTime:
 
     @property
     def total_s(self) -> float:
-        return self.compute_s + self.communication + self.optimizer + self.offload
+        return self.compute_s + self.communication + self.optimizer + self.offload + self.sampling + self.teacher
 
 
 def accumulation_steps(work: Workload, execution: ExecutionConfig, ranks: int) -> int:
@@ -127,7 +129,9 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
         moved_bytes = 2 * host_activation_bytes(work, execution) * work.fill * micro_batches
         offload = moved_bytes / (gpu.pcie_gb_s * 1e9 * PCIE_SHARE)
     optimizer = _optimizer_s(work, execution, cluster)
-    return StepTime(matrices, attention, traffic, overhead, communication, optimizer, offload)
+    sampling = sampling_s(work, execution, cluster.ranks, flops_per_s, bytes_per_s)
+    teacher = teacher_s(work, tokens, micro_batches, flops_per_s, bytes_per_s)
+    return StepTime(matrices, attention, traffic, overhead, communication, optimizer, offload, sampling, teacher)
 
 
 def _tokens_per_rank(work: Workload, layout: ParallelLayout) -> float:

@@ -12,6 +12,16 @@ from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
 
 
 @dataclass(frozen=True)
+class SamplingWork:
+    """What a step samples before it trains. The workload's sequences are the prompts with their answers."""
+
+    new_tokens: int
+    samples: int  # Each prompt gets this many answers.
+    uses_vllm: bool = False
+    teacher: Architecture | None = None
+
+
+@dataclass(frozen=True)
 class Workload:
     model: Architecture
     training: Training
@@ -35,6 +45,7 @@ class Workload:
     ranks_always_allowed: int = 1
     # This share of the tokens is trained. Memory is planned for all, since a batch may be all answers.
     trained_share: float = 1.0
+    sampling: SamplingWork | None = None
 
     @property
     def tokens_per_step(self) -> float:
@@ -114,6 +125,8 @@ class Workload:
         if model.saved_as in DEQUANTISED_FORMATS and not self.training.from_scratch:
             more = ", and quantised again in nf4" if self.quantised else ""
             yield f"The weights are saved in {model.saved_as.upper()}, which cannot be trained. They are decoded{more}."
+        if self.sampling:
+            yield f"Every answer counts as {self.sampling.new_tokens:,} tokens long. Shorter ones take less time."
         if self.quantised and model.experts and not self.quantised_experts:
             yield "The experts stay in 16 bits, as they do under ZeRO-3 and where a layer's are too large for 4."
 
@@ -138,6 +151,15 @@ class Workload:
     @property
     def export_bytes(self) -> int:
         return 4 * self.trained_params if self.training.adapter else 2 * self.model.params
+
+    @property
+    def teacher(self) -> Architecture | None:
+        return self.sampling.teacher if self.sampling else None
+
+    @property
+    def teacher_bytes(self) -> int:
+        """The size of the teacher's weights, as downloaded."""
+        return self.teacher.file_bytes or 2 * self.teacher.params if self.teacher else 0
 
     @property
     def base_bytes(self) -> int:

@@ -56,7 +56,8 @@ class RunKeys:
         self.dependants = f"{run}/dependants/"
         self.evaluations = f"{run}/evaluations/"
         self.answers = f"{run}/answers/"  # Only a run of `orch generate` has these.
-        # This holds the reference model's scores for DPO. Its files are named by content, so any attempt may add to it.
+        self.samples = f"{run}/samples/"  # Only a run that samples its own answers has these.
+        # This holds the reference scores of DPO and KTO. Its files are named by content, so any attempt may add to it.
         self.reference = f"{run}/reference/"
 
     def attempt(self, attempt: str) -> "AttemptKeys":
@@ -85,7 +86,8 @@ class SweepKeys:
 class AttemptKeys:
     """The keys of one attempt's records and folders.
 
-    The supervisor writes `spec`, `standby` and `control`. The worker writes the rest, and the run's `reference`.
+    The supervisor writes `spec`, `standby` and `control`. The worker writes the rest, and also the run's
+    `reference` and `samples`.
     """
 
     def __init__(self, run: str, attempt: str) -> None:

@@ -55,4 +55,7 @@ def relocate_spec(spec: RunSpec, url: str) -> RunSpec:
     recipe = recipe.model_copy(update=changes)
     if recipe.start.adapter:
         recipe = recipe.changed("start", adapter=new_location(recipe.start.adapter))
+    if recipe.distill.teacher:
+        places = {name: new_location(getattr(recipe.distill, name)) for name in ("teacher", "adapter", "tokenizer")}
+        recipe = recipe.changed("distill", **places)
     return spec.replace(recipe=recipe, stored_at=spec.stored_at and url)

@@ -124,6 +124,10 @@ class Heartbeat(Record):
     stages: dict[str, float] = {}  # This maps each stage of the start to the seconds that it took.
     stepped_at: float | None = None
     loss: float | None = None
+    # These describe the latest step's sampled answers: their mean reward and length, and the share that was cut off.
+    reward: float | None = None
+    answer_tokens: float | None = None
+    cut_off_share: float | None = None
     eval_loss: float | None = None
     eval_loss_before: float | None = None  # This is the evaluation loss of the starting weights.
     step_s: float | None = None  # This is the time of recent steps, without the warm-up.

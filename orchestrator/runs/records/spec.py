@@ -16,6 +16,8 @@ from orchestrator.runs.records.layout import DATA, UPLOADS
 from orchestrator.runs.records.offers import Candidate
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 
+TEACHER = "teacher-"  # This prefixes the kinds of the teacher's uploads.
+
 
 class RecipeRecord(Record):
     """A record that holds a recipe, and that can still be read if a later version of orch added settings to it."""
@@ -73,7 +75,7 @@ class RunSpec(RecipeRecord):
     data: DataInfo | None = None
     derived: tuple[DerivedSetting, ...] | None = None  # The recipe holds these values too. See migrations.py for None.
     setup: ModelSetup = DEFAULT_SETUP
-    uploads: dict[str, str] = {}  # This maps "model", "adapter", "eval" and "workdir" to prefixes in the store.
+    uploads: dict[str, str] = {}  # This maps kinds such as "model", "eval" and "workdir" to prefixes in the store.
     model_digest: str | None = None  # This is set for a model folder that a local run reads in place.
     candidates: Annotated[tuple[Candidate, ...], stored_as("options")] = ()
     optimize: Annotated[Literal["cost", "time"], or_fallback("cost")] = "cost"
@@ -118,12 +120,21 @@ class RunSpec(RecipeRecord):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
     @property
+    def teacher(self) -> "RunSpec | None":
+        """The spec as if the run started from its teacher, by which the teacher is found as a base is."""
+        if not (recipe := self.recipe.teacher):
+            return None
+        uploads = {kind.removeprefix(TEACHER): prefix for kind, prefix in self.uploads.items() if TEACHER in kind}
+        return self.replace(recipe=recipe, uploads=uploads, model_digest=None, setup=DEFAULT_SETUP)
+
+    @property
     def shared_folders(self) -> set[str]:
         """The folders of prepared data and uploads that the run uses.
 
         They include those of an earlier run in which its base model, adapter or tokenizer lies.
         """
         places = f"{self.recipe.model}/ {self.recipe.tokenizer}/ {self.recipe.start.adapter}/"
+        places += f" {self.recipe.distill.teacher}/ {self.recipe.distill.adapter}/"
         inherited = re.findall(f"/((?:{DATA}|{UPLOADS})\\w+/)", places)
         return {*self.uploads.values(), *inherited, *([f"{DATA}{self.data.fingerprint}/"] if self.data else [])}
 

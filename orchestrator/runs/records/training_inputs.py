@@ -31,6 +31,7 @@ class DataInfo(Record):
     # This counts the rows left out of training because they are evaluation rows, or copies of them.
     removed: int = 0
     sampled_share: float = 1.0  # `data.sample_rows` kept this share of the sources' rows.
+    undesirable_share: float = 0.0  # This share of the rows is labelled false, for KTO.
     derived: tuple[DerivedSetting, ...] = ()
 
 

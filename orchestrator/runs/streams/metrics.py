@@ -102,16 +102,32 @@ def read_metrics(store: Store, run: str) -> Metrics:
 def read_steps(store: Store, run: str, after_step: int) -> Iterator[tuple[int, float, dict[str, float]]]:
     """Yields (step, time, values) for each step after `after_step`, including values that have no column."""
     others: dict[int, dict[str, float]] = {}
-    for keys in _attempt_keys(store, run):
-        for _, data in read_stream(store, keys.metrics + _OTHERS, in_memory=True):
-            for step, values in map(json.loads, data.splitlines()):
-                if step > after_step:
-                    others.setdefault(step, {}).update(values)
+    for step, values in _other_rows(store, run):
+        if step > after_step:
+            others.setdefault(step, {}).update(values)
     metrics = read_metrics(store, run)
     for index in np.flatnonzero(metrics.step > after_step):
         step, row = int(metrics.step[index]), {name: float(getattr(metrics, name)[index]) for name in _STEP_FIELDS[2:]}
         known = {name: value for name, value in row.items() if not math.isnan(value)}
         yield step, float(metrics.at[index]), known | others.get(step, {})
+
+
+def read_other_metrics(store: Store, run: str, last_step: int, most: int) -> dict[str, tuple[Column, Column]]:
+    """Returns the steps and values, up to `last_step`, of the first `most` metrics that have no column of their own."""
+    by_name: dict[str, dict[int, float]] = {}
+    for step, values in _other_rows(store, run):
+        for name, value in values.items() if step <= last_step else ():
+            if name in by_name or len(by_name) < most:
+                by_name.setdefault(name, {})[step] = value
+    tables = {name: np.array(sorted(values.items()), np.float64) for name, values in by_name.items()}
+    return {name: (table[:, 0], table[:, 1]) for name, table in tables.items()}
+
+
+def _other_rows(store: Store, run: str) -> Iterator[tuple[int, dict[str, float]]]:
+    """Yields each step with values that have no column. A step that an attempt redid comes again."""
+    for keys in _attempt_keys(store, run):
+        for _, data in read_stream(store, keys.metrics + _OTHERS, in_memory=True):
+            yield from map(json.loads, data.splitlines())
 
 
 def read_gpu_samples(store: Store, run: str) -> GpuSamples:

@@ -26,13 +26,15 @@ def convert(conversion: Conversion) -> None:
     conversion.carry("tokenizer_config", "tokenizer")
     _convert_method(conversion)
     if (objective := conversion.take("rl")) not in (None, "dpo"):
-        conversion.refuse("rl", f"orch has dpo, and not {objective}. Run that with a `command` of your own.")
+        conversion.refuse(
+            "rl", f"only dpo is imported, and not {objective}. `orch init --objective` starts a recipe for kto or grpo."
+        )
     elif objective:
         conversion.set("objective", "dpo", "rl")
         conversion.unconverted["trl.beta"] = (conversion.unconverted.get("trl") or {}).pop("beta", None)
         conversion.carry(next(filter(conversion.unconverted.get, ("trl.beta", "rl_beta")), "dpo_beta"), "dpo.beta")
         if (loss := conversion.take("dpo_loss_type", "sigmoid")) not in ("sigmoid", ["sigmoid"]):
-            conversion.refuse("dpo_loss_type", f"orch has the sigmoid loss, and not {loss}.")
+            conversion.refuse("dpo_loss_type", f"only the sigmoid loss is imported, and not {loss}. See dpo.loss.")
     _convert_data(conversion)
     # axolotl's releases read this key in different ways.
     if conversion.take("batch_size"):

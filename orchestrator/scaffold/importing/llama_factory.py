@@ -24,13 +24,13 @@ def convert(conversion: Conversion) -> None:
     conversion.convert_model("model_name_or_path")
     conversion.carry("model_revision", "revision")
     if (stage := conversion.take("stage", "sft")) not in ("sft", "pt", "dpo"):
-        conversion.refuse("stage", f"orch has sft, pt and dpo, and not {stage}.")
+        conversion.refuse("stage", f"only sft, pt and dpo are imported, and not {stage}.")
     _convert_method(conversion, stage)
     if stage == "dpo":
         conversion.set("objective", "dpo", "stage")
         conversion.carry("pref_beta", "dpo.beta")
         if (loss := conversion.take("pref_loss", "sigmoid")) != "sigmoid":
-            conversion.refuse("pref_loss", f"orch has the sigmoid loss, and not {loss}.")
+            conversion.refuse("pref_loss", f"only the sigmoid loss is imported, and not {loss}. See dpo.loss.")
     _convert_data(conversion, stage)
     workers = conversion.take("ray_num_workers")
     conversion.gpus = conversion.gpus or workers

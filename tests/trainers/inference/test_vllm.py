@@ -53,7 +53,7 @@ def test_vllm_is_set_up_again_on_a_retry_and_sends_no_usage_statistics(monkeypat
     monkeypatch.setattr(subprocess, "run", lambda argv, **options: argv[1] == "venv" and run(argv, **options))
     first, second = (vllm.install(tmp_path) for _ in range(2))
     assert first == second and (first.folder / "bin/python").exists()
-    assert (first.variables["VLLM_NO_USAGE_STATS"], first.variables["VLLM_USE_FLASHINFER_SAMPLER"]) == ("1", "1")
+    assert (first.variables()["VLLM_NO_USAGE_STATS"], first.variables()["VLLM_USE_FLASHINFER_SAMPLER"]) == ("1", "1")
 
 
 def test_an_adapter_is_served_unmerged_under_the_runs_name_on_no_port(tiny_model, tmp_path):
@@ -96,7 +96,7 @@ def parsed_by_the_pinned_vllm(cases, folder):
         Path(__file__).with_name("parse_with_vllm.py"),
         folder / "cases.json",
     ]
-    result = subprocess.run(command, env=pinned.variables, stdout=subprocess.PIPE, text=True, check=True)
+    result = subprocess.run(command, env=pinned.variables(), stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(result.stdout.splitlines()[-1])
 
 

@@ -19,7 +19,7 @@ from trainers.train.optimizer.adamw import Schedule
 
 def collate_padded(batches):
     (batch,) = batches
-    examples = [tuple(map(torch.tensor, example)) for sequence in batch for example in unpack(sequence)]
+    examples = [tuple(map(torch.tensor, example[:2])) for sequence in batch for example in unpack(sequence)]
     return {
         "input_ids": pad_sequence([tokens for tokens, _ in examples], True),
         "attention_mask": pad_sequence([torch.ones_like(tokens) for tokens, _ in examples], True),

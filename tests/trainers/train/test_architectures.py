@@ -69,7 +69,7 @@ def test_packed_examples_do_not_attend_to_each_other(kind):
 
     plain = small_base(kind).load(torch.float32, torch.device("cpu")).train()
     expected = 0.0
-    for tokens, trained in (map(torch.from_numpy, example) for packed in BATCH for example in unpack(packed)):
+    for tokens, trained in (map(torch.from_numpy, example[:2]) for packed in BATCH for example in unpack(packed)):
         labels = tokens.masked_fill(~trained, -100)
         share = plain(input_ids=tokens[None], labels=labels[None]).loss * trained.sum() / trained_tokens(BATCH)
         share.backward()

@@ -126,9 +126,7 @@ def test_a_micro_batch_never_waits_for_the_gpu(tiny_model):
     trainer.step(uneven_batch())
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = accumulate_gradients(
-            trainer.engine, trainer.batcher, uneven_batch(), seed=0, step=2, objective=trainer.objective
-        )
+        loss = accumulate_gradients(trainer.learner, uneven_batch(), seed=0, step=2, objective=trainer.objective)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss > 0

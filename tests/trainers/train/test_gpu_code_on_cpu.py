@@ -159,9 +159,7 @@ class SyncCounter(TorchDispatchMode):
 def test_no_micro_batch_waits_for_the_device(tmp_path, flash_calls, family, method):
     trainer = on_ampere(write_checkpoint(family, tmp_path / "model"), method, **LEANEST)
     with SyncCounter() as syncs:
-        loss = accumulate_gradients(
-            trainer.engine, trainer.batcher, uneven_batch()[2:6], seed=0, step=1, objective=trainer.objective
-        )
+        loss = accumulate_gradients(trainer.learner, uneven_batch()[2:6], seed=0, step=1, objective=trainer.objective)
         assert not syncs.seen
         float(loss)
     assert syncs.seen.total() == 1

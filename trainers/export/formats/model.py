@@ -30,7 +30,7 @@ from trainers.export.folder import (
 from trainers.export.merge import Rounding, merged_weights
 from trainers.export.modelfile import MODELFILE, modelfile
 from trainers.export.settings import complete_config
-from trainers.train.batches import Example, unpack
+from trainers.train.batches import Example, examples_of
 from trainers.train.modeling.base import Base
 from trainers.train.modeling.parts import tower_predicate, unwrap_peft
 from trainers.train.modeling.stored_weights import NameMapping, StoredWeights, Tensors, distinct_tensors, to_model_dtype
@@ -211,7 +211,7 @@ class _TrainedRows(NamedTuple):
     @classmethod
     def of(cls, sample: Sequence[PackedSequence], sides: int, parameters: int) -> "_TrainedRows":
         """Takes every whole row of the sample that still fits within the limit of tokens, which may be none."""
-        examples, kept = [example for sequence in sample for example in unpack(sequence)], list[Example]()
+        examples, kept = examples_of(sample), list[Example]()
         tokens_left = min(_MAX_SAMPLE_TOKENS, _MAX_TOKENS_TIMES_PARAMETERS / parameters)
         for row in (examples[start : start + sides] for start in range(0, len(examples), sides)):
             if (tokens := sum(len(example.tokens) for example in row)) <= tokens_left:

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.models.parts import layer_number
 from trainers.export.merge import pad_rows
-from trainers.train.batches import unpack
+from trainers.train.batches import examples_of
 from trainers.train.modeling.base import Base
 from trainers.train.modeling.parts import tower_predicate
 from trainers.train.modeling.stored_weights import (
@@ -39,10 +39,10 @@ class Probe(NamedTuple):
 
 def choose_probes(sequences: Sequence[PackedSequence], sides: int) -> list[Probe]:
     """Returns probes for as many rows as fit the limits. A row has `sides` consecutive examples."""
-    examples, probes = [example for sequence in sequences for example in unpack(sequence)], list[Probe]()
+    examples, probes = examples_of(sequences), list[Probe]()
     for start in range(0, len(examples), sides):
         row = []
-        for side, (tokens, trained) in enumerate(examples[start : start + sides]):
+        for side, (tokens, trained, _) in enumerate(examples[start : start + sides]):
             targets = np.flatnonzero(trained)[:_MAX_TARGETS_PER_EXAMPLE]
             targets = targets[targets < targets[:1] + _MAX_EXAMPLE_TOKENS // 2] if len(targets) else targets
             if len(targets):

@@ -62,9 +62,18 @@ def rotate_by_example(body: torch.nn.Module, context: ContextGroup) -> None:
 
     Some, like Phi's, choose their frequencies by the longest input that they have seen.
     """
-    for module in body.modules():
-        if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
-            module.forward = partial(_rotation_per_example, module, context)
+    for module in _length_dependent_rotaries(body):
+        module.forward = partial(_rotation_per_example, module, context)
+
+
+def rotate_by_row(body: torch.nn.Module) -> None:
+    """Undoes `rotate_by_example`."""
+    for module in _length_dependent_rotaries(body):
+        del module.forward
+
+
+def _length_dependent_rotaries(body: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in body.modules() if getattr(module, "rope_type", None) in ("longrope", "dynamic")]
 
 
 def _rotation_per_example(

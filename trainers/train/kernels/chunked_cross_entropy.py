@@ -6,10 +6,10 @@ The logits exist one chunk of tokens at a time, and each chunk is turned into it
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from orchestrator.models.footprint import LOGITS_PER_CHUNK
-from trainers.train.batches import LossFunction
+from trainers.train.batches import LossFunction, Predictions
 
 
 def chunked_loss(
@@ -20,16 +20,42 @@ def chunked_loss(
     columns: torch.Tensor | None = None,
     added: torch.Tensor | None = None,
     loss_function: LossFunction | None = None,
+    teacher: Predictions | None = None,
 ) -> torch.Tensor:
     """Returns the sum, or the `loss_function`, of the tokens' `cross_entropy(hidden @ weight.T, targets)`.
 
     The products are in `hidden`'s precision. First `added` is added to the logits' `columns`, and then the logits
-    become `cap * tanh(logits / cap)`.
+    become `cap * tanh(logits / cap)`. With a `teacher`, the `divergence` from it takes the cross-entropy's place.
     """
-    arguments = _LossArguments(targets, cap, columns, loss_function, torch.is_grad_enabled())
+    arguments = _LossArguments(targets, cap, columns, loss_function, teacher, torch.is_grad_enabled())
     with torch.autocast(hidden.device.type, enabled=False):
         loss: torch.Tensor = _ChunkedLoss.apply(hidden, weight, added, arguments)  # type: ignore[no-untyped-call]
     return loss
+
+
+def divergence(logits: torch.Tensor, teacher_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each row's KL divergence from the teacher as a column, and its gradient with respect to the logits.
+
+    Models of one tokenizer may pad their vocabularies to different sizes, so only the common columns count.
+    """
+    size = min(logits.shape[1], teacher_logits.shape[1])
+    log_probs = logits[:, :size].float().log_softmax(1)
+    log_ratios, probs = log_probs - teacher_logits[:, :size].float().log_softmax(1), log_probs.exp()
+    del log_probs
+    losses = (probs * log_ratios).sum(1, keepdim=True)
+    gradient = (log_ratios.detach() - losses.detach()).mul_(probs.detach())
+    return losses, pad(gradient, (0, logits.shape[1] - size)) if size < logits.shape[1] else gradient
+
+
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, with_gradient: bool) -> torch.Tensor:
+    """Returns each row's loss as a column. It overwrites the logits, and may leave their gradient there."""
+    target_logits = logits.gather(1, targets)
+    max_logits = logits.amax(1, keepdim=True)
+    exp_sums = logits.sub_(max_logits).exp_().sum(1, keepdim=True)
+    if with_gradient:  # That is softmax minus one-hot.
+        logits.div_(exp_sums)
+        logits.scatter_(1, targets, logits.gather(1, targets) - 1)
+    return exp_sums.log() + (max_logits - target_logits)
 
 
 class _LossArguments(NamedTuple):
@@ -39,6 +65,7 @@ class _LossArguments(NamedTuple):
     cap: float | None
     columns: Any
     loss_function: LossFunction | None
+    teacher: Predictions | None
     needs_gradients: bool
 
 
@@ -113,14 +140,13 @@ def _run_chunks(
         if cap:
             cap_derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
             logits.mul_(cap)
-        target_logits = logits.gather(1, targets)
-        max_logits = logits.amax(1, keepdim=True)
-        exp_sums = logits.sub_(max_logits).exp_().sum(1, keepdim=True)
-        losses.append(exp_sums.log() + (max_logits - target_logits))
-        # The gradient of the loss with respect to the logits is softmax minus one-hot.
-        if any(gradient is not None for gradient in gradients):
-            logits.div_(exp_sums)
-            logits.scatter_(1, targets, logits.gather(1, targets) - 1)
+        with_gradient = any(gradient is not None for gradient in gradients)
+        if arguments.teacher:
+            chunk_losses, logits = divergence(logits, arguments.teacher(chunk))
+        else:
+            chunk_losses = _cross_entropy(logits, targets, with_gradient=with_gradient)
+        losses.append(chunk_losses)
+        if with_gradient:
             logits = logits if factors is None else logits.mul_(factors[chunk])
             logits = (logits if cap_derivative is None else logits.mul_(cap_derivative)).to(hidden.dtype)
         if gradients.added is not None:

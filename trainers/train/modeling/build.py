@@ -34,7 +34,8 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
     Under DeepSpeed the weights are in the compute precision instead, and DeepSpeed keeps the fp32 copies.
     """
     compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
-    lm, notes = _load(base, recipe, layout, compute, hardware.device), []
+    in_fp32, notes = not (recipe.training.adapter or layout.uses_deepspeed), []
+    lm = load_base(base, layout, compute, hardware.device, quantised=recipe.training.quantised, trained_in_fp32=in_fp32)
     if base.row_sources and not (recipe.training.adapter and includes_embeddings(recipe.lora.targets)):
         initialise_fresh_rows(lm, base)
     if not recipe.training.adapter:
@@ -63,7 +64,7 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
         for layer in lm.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.compile(dynamic=True)  # The layers are alike, so one compilation serves them all.
-    if recipe.training.objective.has_reference:
+    if not recipe.training.objective.imitates:
         _disable_dropout(lm)
     autocast = None if compute == torch.float32 or layout.uses_deepspeed else compute
     flash = uses_flash(recipe, execution, hardware)
@@ -76,14 +77,22 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
     return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance, context=context).train()
 
 
-def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dtype, device: torch.device) -> Any:
-    training = recipe.training
+def load_base(
+    base: Base,
+    layout: ParallelLayout,
+    compute: torch.dtype,
+    device: torch.device,
+    *,
+    quantised: bool,
+    trained_in_fp32: bool,
+) -> Any:
+    """Returns the model as `NextTokenLoss` runs it, in whatever format its weights were saved."""
     options: dict[str, Any]
     options = {"attn_implementation": PACKED_ATTENTION} if can_pack(base.config().to_dict()) else base.exact_attention()
     saved_as = quantisation(base.settings) if base.weights else None
-    if training.quantised or saved_as == BNB_4BIT:
+    if quantised or saved_as == BNB_4BIT:
         return load_in_4_bits(base, compute, device, options, sharded=layout.shards_parameters)
-    dtype = compute if training.adapter or layout.uses_deepspeed else torch.float32
+    dtype = torch.float32 if trained_in_fp32 else compute
     if saved_as in DEQUANTISED_FORMATS or (base.weights and layout.shards_parameters):
         return load_by_layer(base, dtype, device, options, sharded=layout.shards_parameters)
     if base.weights and device.type == "cuda":
@@ -92,7 +101,7 @@ def _load(base: Base, recipe: Recipe, layout: ParallelLayout, compute: torch.dty
 
 
 def _disable_dropout(lm: Any) -> None:
-    """Turns all dropout off, since its noise would count as a difference from the reference scores."""
+    """Turns all dropout off, since its noise would count as a difference between answers, or between models."""
     for module in lm.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -72,7 +72,7 @@ def _look_up(table: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> t
 
 def _add_logits(head: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
     """A forward hook that adds the trained rows' logits to the output layer's."""
-    if len(inputs) > 1:  # Given targets, the head returned the loss, which already includes the trained rows.
+    if len(inputs) > 1:  # Given a batch, the head returned the loss, which already includes the trained rows.
         return output
     return output.index_add(-1, head.row_ids, row_logits(head, inputs[0]).to(output.dtype))
 

@@ -1,17 +1,11 @@
 """Next-token prediction, which supervised fine-tuning (SFT) and pretraining both use."""
 
-from collections.abc import Sequence
-
-from orchestrator.data.prepared.reader import PackedSequence
-from trainers.train.batches import Example, trained_tokens
-from trainers.train.objectives.base import TrainingObjective
+from trainers.train.batches import trained_tokens
+from trainers.train.objectives.base import Batch, TrainingObjective
 
 
 class Sft(TrainingObjective):
     """The loss is the mean cross-entropy of the trained tokens."""
 
-    def count(self, batch: Sequence[PackedSequence]) -> int:
+    def count(self, batch: Batch) -> int:
         return trained_tokens(batch)
-
-    def loss_function(self, examples: Sequence[Example]) -> None:
-        return None

@@ -86,10 +86,11 @@ class Engine(ABC):
 @contextmanager
 def evaluation_mode(engine: Engine) -> Iterator[None]:
     """Puts the model in evaluation mode, with no gradients."""
+    was_training = engine.model.training
     engine.model.eval()
     with torch.no_grad():
         yield
-    engine.model.train()
+    engine.model.train(was_training)
 
 
 class DataParallelEngine(Engine):

@@ -25,7 +25,7 @@ def trainer_after_two_steps(model, method, **execution):
     """Returns a DPO trainer that has scored the batch with the reference model, and has then taken two steps."""
     recipe = recipe_for(method, lora={"dropout": 0.5}).model_copy(update={"objective": "dpo"}).changed("dpo", beta=BETA)
     trainer = TinyTrainer(base_in(model), recipe, **execution)
-    trainer.objective.reference.score_batch(trainer.engine, trainer.batcher, trainer.hardware, BATCH)
+    trainer.objective.reference.score_batch(trainer.learner, BATCH)
     assert trainer.step(BATCH, 1, 1e-3)[0] == pytest.approx(math.log(2))
     trainer.step(BATCH, 2, 1e-3)
     trainer.objective.take_metrics(trainer.hardware)

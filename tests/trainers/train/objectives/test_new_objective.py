@@ -38,7 +38,7 @@ def toy_recipe(monkeypatch):
 
 def test_an_objective_that_is_only_in_the_table_trains(tiny_model, toy_recipe):
     toy, batch = TinyTrainer(base_in(tiny_model), toy_recipe), uneven_batch()[2:4]
-    before = evaluate(toy.engine, toy.batcher, toy.hardware, [batch], toy.objective)
+    before = evaluate(toy.learner, [batch], toy.objective).mean
     losses = [toy.step(batch, step, 1e-3)[0] for step in (1, 2, 3)]
 
     assert before == pytest.approx(losses[0]) and losses[0] > losses[1] > losses[2]

@@ -52,9 +52,7 @@ def first_step(trainer):
     AdamW's first moment after one step is a tenth of the clipped gradient.
     """
     loss, norm = trainer.step(uneven_batch(), rate=0.0)
-    eval_loss = evaluate(
-        trainer.engine, trainer.batcher, trainer.hardware, [uneven_batch(), uneven_batch(1)[:1]], trainer.objective
-    )
+    eval_loss = evaluate(trainer.learner, [uneven_batch(), uneven_batch(1)[:1]], trainer.objective).mean
     return {"loss": loss, "norm": norm, "eval_loss": eval_loss, "moments": trainer.gather("exp_avg/")}
 
 

@@ -69,13 +69,13 @@ def first_step(folder, name, hardware=CPU):
     execution = case.execution if hardware.ranks > 1 else {}
     trainer = TinyTrainer(base, recipe, hardware, micro_batch_size=1, precision=case.precision, **execution)
     if case.objective == "dpo":
-        trainer.objective.reference.score_batch(trainer.engine, trainer.batcher, hardware, BATCH)
+        trainer.objective.reference.score_batch(trainer.learner, BATCH)
     trainer.fill_adapters()
     trainer.accumulate(BATCH)  # ZeRO-3 prefetches only once it has recorded a pass.
     gradients = trainer.loss_and_gradients(BATCH)
     metrics = trainer.objective.take_metrics(hardware)
-    assert weights_are_healthy(trainer.engine, trainer.batcher, hardware, BATCH)
-    return gradients, evaluate(trainer.engine, trainer.batcher, hardware, [BATCH], trainer.objective), metrics
+    assert weights_are_healthy(trainer.learner, BATCH)
+    return gradients, evaluate(trainer.learner, [BATCH], trainer.objective).mean, metrics
 
 
 def main(folder):

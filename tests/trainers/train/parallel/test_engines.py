@@ -62,7 +62,7 @@ def test_fp16_skips_an_overflowing_step_and_its_scale_survives_a_restore(tiny_mo
 def test_an_update_that_wrecks_the_weights_is_noticed(tiny_model, method, rate, healthy):
     trainer = TinyTrainer(base_in(tiny_model), recipe_for(method))
     assert all(map(math.isfinite, trainer.step(uneven_batch(), rate=rate)))
-    assert weights_are_healthy(trainer.engine, trainer.batcher, trainer.hardware, uneven_batch()) == healthy
+    assert weights_are_healthy(trainer.learner, uneven_batch()) == healthy
 
 
 def test_dropout_differs_between_steps_and_repeats_for_the_same_step(tiny_model):
