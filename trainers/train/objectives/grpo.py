@@ -1,6 +1,5 @@
 """Group relative policy optimisation (GRPO), which makes the better of a prompt's sampled answers likelier."""
 
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -20,7 +19,7 @@ from orchestrator.recipe.schema import Recipe
 from trainers.session.session import Session
 from trainers.train.batches import Example, MicroBatch, MicroBatcher
 from trainers.train.feed import BatchFeed
-from trainers.train.hardware import on_device
+from trainers.train.hardware import Hardware, on_device
 from trainers.train.modeling.base import Base
 from trainers.train.objectives.base import Batch, Learner
 from trainers.train.objectives.on_policy import PROMPTS_SHOWN, OnPolicyObjective, Rollout
@@ -55,6 +54,7 @@ class Grpo(OnPolicyObjective):
         self._settings, self._first_prompts = recipe.grpo, _FirstPrompts()
         self._rewards: Rewards | None = None
         self._varied_share: float | None = None
+        self._importances: list[torch.Tensor] = []
 
     def prepare(self, session: Session, feed: BatchFeed, learner: Learner, base: Base) -> None:
         super().prepare(session, feed, learner, base)
@@ -90,13 +90,20 @@ class Grpo(OnPolicyObjective):
         return [sequence for sequence in batch if sequence.attachment["advantage"]] or batch[:1]
 
     def with_loss(self, micro_batch: MicroBatch, batcher: MicroBatcher) -> MicroBatch:
-        loss_function = partial(_policy_loss, micro_batch.examples)
+        loss_function = partial(self._loss, micro_batch.examples)
         return replace(micro_batch, loss_function=loss_function, temperature=self._settings.temperature)
 
     def held_out_loss(self, batch: Batch, learner: Learner) -> tuple[float, int]:
         """Returns minus the summed reward of each prompt's likeliest answer, as `orch eval` would give it."""
         rollouts = self.roll_out(batch, 0, samples=1, temperature=0.0)
         return -sum(map(self._reward, rollouts)) * (learner.hardware.rank == 0), len(rollouts)
+
+    def take_metrics(self, hardware: Hardware) -> dict[str, float]:
+        """Adds, under vLLM, the answers' mean importance. It falls below 1 as the two models' probabilities part."""
+        importances = torch.cat([torch.zeros(0, device=hardware.device), *self._importances])
+        total, answers = hardware.sum(torch.stack([importances, torch.ones_like(importances)]).sum(1).double()).tolist()
+        self._importances = []
+        return super().take_metrics(hardware) | ({"importance": total / answers} if answers else {})
 
     def metrics_of(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         metrics = {"reward": fmean(map(self._reward, rollouts)), **super().metrics_of(rollouts)}
@@ -128,6 +135,18 @@ class Grpo(OnPolicyObjective):
         super().close()
         if self._rewards:
             self._rewards.close()
+
+    def _loss(self, examples: Sequence[Example], token_losses: torch.Tensor) -> torch.Tensor:
+        device, answers = token_losses.device, log_probs(examples, token_losses)
+        weights = on_device(np.array([example.attachment["advantage"] for example in examples], np.float64), device)
+        sampled = [example.attachment["sampler_log_prob"] for example in examples]
+        if examples and None not in sampled:  # vLLM rounds otherwise, so its answers are weighted by their importance.
+            importance = (answers.detach() - on_device(np.array(sampled), device)).exp()
+            self._importances.append(torch.where(importance > _MAX_IMPORTANCE, 0.0, importance))
+            weights = weights * self._importances[-1]
+        # Each token's ratio to its own probability has the value 1, and the gradient of its log-probability.
+        ratios = on_device(target_counts(examples), device) + (answers - answers.detach())
+        return -(weights * ratios).sum().float()
 
     def _reward(self, rollout: Rollout) -> float:
         assert self._rewards
@@ -172,15 +191,3 @@ def advantages(rewards: np.ndarray) -> np.ndarray:
     rewards = rewards - rewards[:, :1]  # Equal rewards then give exactly zero, however their mean is rounded.
     centred = rewards - rewards.mean(1, keepdims=True)
     return np.asarray(centred / (rewards.std(1, ddof=1, keepdims=True) + _DEVIATION_FLOOR))
-
-
-def _policy_loss(examples: Sequence[Example], token_losses: torch.Tensor) -> torch.Tensor:
-    device, answers = token_losses.device, log_probs(examples, token_losses)
-    weights = on_device(np.array([example.attachment["advantage"] for example in examples], np.float64), device)
-    sampled = [example.attachment["sampler_log_prob"] for example in examples]
-    if examples and None not in sampled:  # vLLM rounds otherwise, so its answers are weighted by their importance.
-        log_ratios = answers.detach() - on_device(np.array(sampled), device)
-        weights = weights * torch.where(log_ratios > math.log(_MAX_IMPORTANCE), 0.0, log_ratios.exp())
-    # Each token's ratio to its own probability has the value 1, and the gradient of its log-probability.
-    ratios = on_device(target_counts(examples), device) + (answers - answers.detach())
-    return -(weights * ratios).sum().float()
