@@ -1,4 +1,4 @@
-"""Checks and measures the trainer on one NVIDIA GPU in two rounds of ten minutes, most valuable job first.
+"""Checks and measures the trainer on one NVIDIA GPU in three rounds of ten minutes, most valuable job first.
 
 It needs no network.
 
@@ -13,6 +13,8 @@ The second round, which `--only longest techniques context` runs by itself, is f
 longest:    the longest sequence that the plan gives Llama 3.1 8B with QLoRA here, trained for a step.
 techniques: the speed and the peak with tiles, activation offload, sinks, fp8 and adapters on experts.
 context:    the speed with two GPUs a sequence, where there are two.
+
+The third round is `--only sampling`: steps of GRPO and distillation beside their plans, and the same answers again.
 
 Each job is a process with a time limit, so one that fails or hangs costs only its own figures. The JSON file is
 written again after each. Without a GPU, --toy runs the same code on shrunken models.
@@ -56,8 +58,9 @@ JOBS = {
     "longest": (330, ("bitsandbytes",)),
     "techniques": (190, ()),
     "context": (60, ()),
+    "sampling": (300, ("bitsandbytes",)),
 }
-SECOND_ROUND = ("longest", "techniques", "context")
+LATER_ROUNDS = {"longest": 2, "techniques": 2, "context": 2, "sampling": 3}
 GPU_TESTS = [
     "tests/trainers/train/test_gpu.py",
     "tests/trainers/checkpoint/test_engine.py",
@@ -134,10 +137,10 @@ def main():
     rounds_began_at = {}
     while names:
         name = names.pop(0)
-        needs, is_second = JOBS[name][1], name in SECOND_ROUND
+        needs, its_round = JOBS[name][1], LATER_ROUNDS.get(name)
         # A job may also use the time that the earlier jobs of its round did not need.
-        used_s = time.monotonic() - rounds_began_at.setdefault(is_second, time.monotonic())
-        reserved_s = sum(JOBS[later][0] for later in names if (later in SECOND_ROUND) == is_second)
+        used_s = time.monotonic() - rounds_began_at.setdefault(its_round, time.monotonic())
+        reserved_s = sum(JOBS[later][0] for later in names if LATER_ROUNDS.get(later) == its_round)
         limit_s = 3600 if args.toy else LIMIT_S - used_s - reserved_s
         say(f"== {name}")
         with tempfile.TemporaryDirectory(prefix="orch-gpu-") as folder:

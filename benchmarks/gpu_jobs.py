@@ -18,6 +18,7 @@ from importlib.util import find_spec
 
 import experts
 import generate
+import gpu_sampling
 import numpy as np
 import psutil
 import torch
@@ -228,6 +229,9 @@ class Jobs:
             self.record(figure=[f"{name}: planned host RAM, GiB", fit.ram_gib])
             self.record(figure=[f"{name}: pinned, GiB", torch.cuda.host_memory_stats()["allocated_bytes.peak"] / GIB])
         return step_s
+
+    def sampling(self):
+        gpu_sampling.run(self)
 
     def peer(self):
         for size in (2, self.batch_size)[self.toy :]:

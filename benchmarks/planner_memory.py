@@ -8,6 +8,7 @@ import gc
 import math
 import multiprocessing
 import os
+import random
 import sys
 import tempfile
 import warnings
@@ -32,7 +33,9 @@ from trainers.train.job import batcher_for, build_engine
 from trainers.train.modeling import build, quantised, recomputation
 from trainers.train.modeling.base import Base
 from trainers.train.modeling.stored_weights import StoredWeights
+from trainers.train.modeling.teacher import load_teacher
 from trainers.train.objectives.base import Learner, create_objective
+from trainers.train.standalone import sampled_batch
 from trainers.train.step import accumulate_gradients
 
 _FP8_BLOCK = 128
@@ -46,17 +49,35 @@ class Peaks(NamedTuple):
     offloaded_activations: float
 
 
-def measure(base: Base, recipe: Recipe, execution: ExecutionConfig, ranks: int = 1, *, fake: bool = False) -> Peaks:
+def measure(
+    base: Base,
+    recipe: Recipe,
+    execution: ExecutionConfig,
+    ranks: int = 1,
+    *,
+    fake: bool = False,
+    teacher: Base | None = None,
+) -> Peaks:
     """Returns the peaks of building the model and of its first steps. Each measurement runs in new processes."""
     fork = multiprocessing.get_context("fork")
     processes = 1 if execution.zero_stage else ranks
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, fork) as pool:
-        peaks = [pool.submit(_peaks, base, recipe, execution, rank, ranks, fake, folder) for rank in range(processes)]
+        peaks = [
+            pool.submit(_peaks, base, recipe, execution, rank, ranks, fake, folder, teacher)
+            for rank in range(processes)
+        ]
         return max(peak.result() for peak in peaks)
 
 
 def _peaks(
-    base: Base, recipe: Recipe, execution: ExecutionConfig, rank: int, ranks: int, fake: bool, folder: str
+    base: Base,
+    recipe: Recipe,
+    execution: ExecutionConfig,
+    rank: int,
+    ranks: int,
+    fake: bool,
+    folder: str,
+    teacher: Base | None,
 ) -> Peaks:
     os.dup2(2, 1)  # DeepSpeed prints to stdout, which is kept for the figures.
     warnings.simplefilter("ignore")
@@ -78,12 +99,15 @@ def _peaks(
         # Attention is costliest over several examples, and linear attention over one.
         is_split = engine.model.packed and not base.setup.linear_attention
         batch = [_trained_sequence(recipe.data.seq_len, is_split)] * recipe.train.batch_size
+        learner, objective = Learner(engine, batcher, hardware), create_objective(recipe)
+        if teacher:
+            objective.teacher = load_teacher(teacher, engine.model, hardware.device)
         gc.collect()
         loading, live.peak = live.peak, live.now
         for step in range(1, 3 if execution.zero_stage == 3 else 2):  # ZeRO-3 learns in one step what to prefetch.
-            accumulate_gradients(
-                Learner(engine, batcher, hardware), batch, seed=0, step=step, objective=create_objective(recipe)
-            )
+            if recipe.new_tokens:
+                batch = sampled_batch(learner, recipe, random.Random(0))
+            accumulate_gradients(learner, batch, seed=0, step=step, objective=objective)
             if not math.isfinite(engine.update()):
                 raise RuntimeError("The update was skipped, and so its memory was not measured.")
     return Peaks(live.peak / 2**30, loading / 2**30, live.host_peak / 2**30)

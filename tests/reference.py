@@ -30,12 +30,12 @@ _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.D
 # `launch` stands for a run's status, which several commands print. tests/released/test_surface.py checks each key.
 UNRECORDED_JSON = {
     "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step "
-    "cooldown[]",
+    "cooldown[] reward answer_tokens cut_off_share",
     "launch.cooldown[]": "after_step last_step cause",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",
     "doctor.checks[]": "seconds usd",
-    "data": "split examples[] sources[] removed sampled_share batch_size derived",
+    "data": "split examples[] sources[] removed sampled_share undesirable_share batch_size derived",
     "plan": "derived",
     "data --row": "where example[] examples[] warnings[]",
     "gc": "unclaimed[]",
@@ -45,8 +45,8 @@ UNRECORDED_JSON = {
     "cost (no run)": "store since until total_usd runs[] people[] providers[] billing_now[] usd_per_hour_now warnings",
     "cost (no run).runs[]": "run state launched_by created_at total_usd usd_per_million_tokens",
     "eval": "run step metric base tuned samples[]",
-    "eval.base": "loss held_out_loss score score_range cut_off tasks",
-    "eval.tuned": "loss held_out_loss score score_range cut_off tasks",
+    "eval.base": "loss held_out_loss reward score score_range cut_off tasks",
+    "eval.tuned": "loss held_out_loss reward score score_range cut_off tasks",
     "eval.samples[]": "prompt reference base tuned base_right tuned_right base_cut_off tuned_cut_off",
     "serve": "url model run api_key",
     "export": "url",

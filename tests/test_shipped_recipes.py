@@ -30,6 +30,7 @@ ROWS = {
             {"content": str(2 * n), "role": "assistant", "thinking": f"Deux fois {n}."},
         ],
     },
+    "openai/gsm8k": lambda n: {"question": f"What is twice {n}?", "answer": f"Double it.\n#### {2 * n}"},
     "HuggingFaceFW/fineweb-edu": lambda n: {"text": f"Twice {n} is {2 * n}. " * 5, "id": str(n), "score": 3.0},
 }
 pytestmark = pytest.mark.slow
@@ -47,7 +48,7 @@ def test_a_shipped_recipe_passes_its_smoke_test(path, tiny_model, tmp_path, offl
     recipe, sets = load_recipe(path), ["--set", f"tokenizer={tiny_model}"]
     if row := ROWS.get(recipe.data.path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row(n)) + "\n" for n in range(200)))
-        sets += ["--set", "data.path=rows.jsonl"]
+        sets += ["--set", "data.path=rows.jsonl", "--set", "data.subset="]
 
     status = orch_json("launch", path, "--smoke", *sets, **offline)
 

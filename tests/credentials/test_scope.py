@@ -45,6 +45,16 @@ def test_least_privilege_a_worker_opens_its_own_run_and_reads_only_what_that_sta
             open_store(minio_url).get("mine/never-written")
 
 
+def test_least_privilege_a_student_reads_its_teacher_and_not_that_ones_teacher(minio_url):
+    store = open_store(minio_url)
+    stored_run(store, "first")
+    stored_run(store, "teacher", recipe={"distill": {"teacher": "a/b", "weights": "run:first@4"}})
+    distill = {"teacher": f"{minio_url}/_uploads/aa", "adapter": "run:teacher@8"}
+    with as_worker(store, stored_run(store, "student", recipe={"distill": distill})):
+        keys = "_uploads/aa/config.json", "teacher/checkpoints/x", "first/checkpoints/x"
+        assert [rights(minio_url, key) for key in keys] == ["rl", "rl", ""]
+
+
 def test_least_privilege_the_users_own_key_is_not_sent(minio_url):
     store = open_store(minio_url)
     spec = stored_run(store, "mine")

@@ -31,6 +31,7 @@ def test_least_privilege_the_hub_token_goes_only_with_a_gated_or_private_model(t
         token = {"HF_TOKEN": "hf_mine", "HF_ENDPOINT": os.environ["HF_ENDPOINT"]}
         for hub.status in (None, 503):  # During an outage, the hub's last answer is used.
             assert sent(model="owner/model") == (token if is_sent else {})
+            assert sent(model=str(tmp_path), distill={"teacher": "owner/model"}) == (token if is_sent else {})
         assert sent(model="owner/model", secrets=["HF_TOKEN"]) == token
 
 

@@ -17,8 +17,9 @@ from orchestrator.report.series import MAX_POINTS, downsample
 from orchestrator.runs.billing.stages import stages_of
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.layout import RunKeys, attempt_id
+from orchestrator.runs.records.layout import RunKeys, attempt_id, attempt_ids
 from orchestrator.runs.records.spec import RunSpec
+from orchestrator.runs.streams.metrics import MetricsWriter
 from orchestrator.storage.open import open_store
 from tests.report.synthetic_runs import START, write_run, write_sweep
 from tests.support import orch, orch_json
@@ -181,3 +182,14 @@ def test_a_thousand_attempts_make_a_small_page(folder, tmp_path):
     assert len(html) < 500_000
     assert "Preemptions 667" in words(html)
     assert "The last 200 attempts" in words(html)
+
+
+def test_a_scripts_own_metrics_are_charted_with_their_names_as_text(folder, tmp_path):
+    write_run(folder, steps=10)
+    writer = MetricsWriter(folder, RunKeys("run").attempt(attempt_ids(folder, "run")[-1]))
+    for step in range(1, 11):
+        writer.add(step, START, {"<b>bleu</b>": step / 10, "eval_<b>bleu</b>": 0.5, "entropy": float("nan")})
+    writer._others.flush()
+    html = page(folder, tmp_path)
+    assert html.count("<h2>&lt;b&gt;bleu&lt;/b&gt;</h2>") == 1 and "<b>bleu" not in html and "entropy" not in html
+    assert "step 10: 1" in html
