@@ -18,6 +18,8 @@ from trainers.inference import vllm
 
 pytestmark = pytest.mark.slow
 PROMPTS = 18  # Three more are held out.
+# A random output layer gives small logits, which adapters can steer only at a low temperature.
+LEARNING = ["train.steps=30", "grpo.temperature=0.25"]
 # The function notes each call, so that a test can tell which prompts were answered. A file beside its notes makes it
 # act once at the next call of the step that the file names.
 REWARD = """\
@@ -136,7 +138,7 @@ def test_a_run_with_nothing_to_learn_stops_at_once_and_says_why(runs, tmp_path):
     ("method", "precision"), [("lora", "bf16"), ("qlora", "fp32"), ("full", "fp32"), ("full", "bf16")]
 )
 def test_every_method_learns_and_keeps_its_bits_through_kills(grpo, runs, method, precision, tmp_path):
-    name, sets = f"grpo-{method}-{precision}", [f"method={method}", f"train.precision={precision}", "train.steps=30"]
+    name, sets = f"grpo-{method}-{precision}", [f"method={method}", f"train.precision={precision}", *LEARNING]
     grpo.launch(name, *sets)
     status = grpo.launch(f"{name}-killed", *sets, orders={4: "SIGKILL"}, options=["--preempt-at", "9"])
     assert len(status["attempts"]) == 3 and status["eval_loss"] < status["eval_loss_before"]
@@ -165,7 +167,7 @@ def test_a_notice_to_one_rank_stops_all_of_them_at_the_step_before(grpo):
 
 @pytest.mark.long
 def test_a_chain_a_sweep_and_an_evaluation(grpo, runs, tmp_path):
-    parent = grpo.launch("grpo-parent", "train.steps=30")
+    parent = grpo.launch("grpo-parent", *LEARNING)
     child = grpo.launch(
         "grpo-child", "model=run:grpo-parent", "lora=", f"eval.path={tmp_path}/prompts.jsonl", "eval.max_rows=4"
     )
@@ -223,7 +225,7 @@ def test_vllm_samples_from_each_steps_weights_and_goes_on_after_a_kill(grpo, run
     save_file(weights, wide / "model.safetensors", {"format": "pt"})
     (wide / "config.json").write_text(json.dumps(config))
 
-    name, sets = f"grpo-vllm-{method}", [f"method={method}", f"model={wide}", "train.sampler=vllm", "train.steps=30"]
+    name, sets = f"grpo-vllm-{method}", [f"method={method}", f"model={wide}", "train.sampler=vllm", *LEARNING]
     grpo.launch(name, *sets, options=["--preempt-at", "16"])
 
     assert "Sampling with transformers" not in orch("logs", name, "--store", runs.store.url).stdout
