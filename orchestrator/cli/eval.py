@@ -55,19 +55,26 @@ def eval(
         # If only the benchmarks failed, the answers are stored without them, with a note of the failure.
         if not (evaluation := request.find_stored() or latest_evaluation(request.store, run, request.result.step)):
             raise OrchError(f"The answers of {run} are missing from the store. Run this again.")
+    try:
+        rewards = request.rewards(evaluation)
+    except OrchError as error:  # The other scores hold, although these rows may lack a column that a function needs.
+        rewards = (None, None)
+        output.warn(f"The answers get no reward. {error}")
     if as_json:
-        output.show_json(request.to_json(evaluation))
+        output.show_json(request.to_json(evaluation, rewards))
     else:
-        _show(request, evaluation, samples)
+        _show(request, evaluation, rewards, samples)
 
 
-def _show(request: "RunEvaluation", evaluation: "Evaluation | None", samples: int) -> None:
+def _show(
+    request: "RunEvaluation", evaluation: "Evaluation | None", rewards: tuple[float | None, float | None], samples: int
+) -> None:
     from orchestrator.evaluation.scoring import ScoredEvaluation
 
     rows = ScoredEvaluation(evaluation).rows() if evaluation else []
     objective = request.result.spec.recipe.training.objective
     held_out = [None if loss is None else objective.held_out_value(loss) for loss in request.held_out()]
-    for name, values in (("reward", request.rewards(evaluation)), (f"held-out {objective.held_out_name}", held_out)):
+    for name, values in (("reward", rewards), (f"held-out {objective.held_out_name}", held_out)):
         if any(value is not None for value in values):
             before, after = ("" if value is None else f"{value:.4f}" for value in values)
             rows.append((name, before, after))

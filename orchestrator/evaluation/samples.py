@@ -63,9 +63,15 @@ def read_samples(store: Store, run: str, up_to_step: int, most: int) -> list[Sam
     return list(filter(None, in_parallel(read, sorted(chosen))))
 
 
-def learnt_sequences(store: Store, spec: RunSpec, step: int, data: Sequence[PackedSequence]) -> list[PackedSequence]:
+def learnt_sequences(
+    store: Store, spec: RunSpec, step: int | None, data: Sequence[PackedSequence]
+) -> list[PackedSequence]:
     """Returns what training made likelier, given some of its data: desirable rows, or the run's own best answers."""
     if not spec.recipe.training.objective.samples_answers:
         return [sequence for sequence in data if sequence.attachment.get("label", True)]
-    samples = (sample for stored in read_samples(store, spec.name, step, most=1) for sample in stored.samples)
+    samples = (
+        sample
+        for stored in read_samples(store, spec.name, step or spec.total_steps or 0, most=1)
+        for sample in stored.samples
+    )
     return [PackedSequence.of(one.prompt_tokens, one.answer_tokens) for one in samples if one.answer_tokens]

@@ -16,6 +16,7 @@ from orchestrator.launch.create import upload
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.placement import local_threads
 from orchestrator.launch.prepare import LaunchPlan, replan
+from orchestrator.launch.rewards import reward_files
 from orchestrator.launch.uploads import digest_of_model_in_place, find_uploads
 from orchestrator.lineage.dependants import check_checkpoints_unneeded
 from orchestrator.lineage.results import is_same_base
@@ -178,6 +179,11 @@ def _apply_changes(status: Status, sets: Sequence[str], provider: str | None) ->
             refused.pop("model", None)
         elif "model" not in refused:
             refused["model"] = f"the files in {recipe.model}; if the folder has moved, say where with --set model=DIR"
+    if "grpo.reward" in changes:
+        if old.training.objective.keeps_columns != recipe.training.objective.keeps_columns:
+            refused["grpo.reward"] = "grpo.reward, since prepared data has the rows' columns only for a function"
+        elif recipe.grpo.functions:
+            reward_files(recipe)  # The earlier upload would not hold these functions.
     if refused:
         lines = "".join(f"\n  {text}" for text in refused.values())
         raise InputError(f"The checkpoints of {run} do not fit a change of:{lines}\nLaunch a new run with --name.")

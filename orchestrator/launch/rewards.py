@@ -1,13 +1,14 @@
 """Finds the files that a run's reward functions need, and tries the rewards on this computer before any is rented."""
 
+import ast
 import importlib.metadata
+import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
-from modulefinder import ModuleFinder
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -32,6 +33,7 @@ from orchestrator.runs.jobs.base import CHART_PACKAGES, RAW_DATA_PACKAGES
 
 _ROWS_CHECKED, _ROWS_TRIED = 200, 4  # Of each source, so many rows must have a reference, and so many are scored.
 _MAX_UNJUDGED_SHARE = 0.1
+_FEW_TOKENS_TO_THINK = 512
 _UNLIKELY_ANSWERS = ("", "I am not sure. What do you think?")
 _OTHER_FILES_ADVICE = "Only Python files are uploaded with it. If it reads others, set `workdir` to their folder."
 
@@ -95,11 +97,24 @@ def try_rewards(recipe: Recipe) -> list[str]:
                     if len(unjudged) > _MAX_UNJUDGED_SHARE * len(prompts):
                         raise InputError(f"{problem} Name its column with data.completion, or use another reward.")
                     warnings.append(f"{problem} Every answer to them counts as wrong.")
+            warnings += _signs_of_no_reward(recipe, [prompt for _, prompt in prompts])
             for where, prompt in prompts[:_ROWS_TRIED]:
                 for answer in dict.fromkeys([prompt.reference or prompt.text, *_UNLIKELY_ANSWERS]):
                     with _naming(f"{where}: ", recipe):
                         rewards.score(prompt, answer, cut_off=False)
-    return warnings
+    return list(dict.fromkeys(warnings))
+
+
+def _signs_of_no_reward(recipe: Recipe, prompts: list[Prompt]) -> Iterator[str]:
+    """Yields warnings of what would make nearly every answer wrong, so that the run would stop early."""
+    worked = sum("\n" in (prompt.reference or "").strip() and not prompt.options for prompt in prompts)
+    if (by_text := {"exact", "contains"} & set(recipe.grpo.metrics)) and worked > len(prompts) / 2:
+        yield (
+            f"grpo.reward: most references have several lines, and `{min(by_text)}` wants all of that text. "
+            "For worked solutions that end in a number, use `number`."
+        )
+    if recipe.new_tokens < _FEW_TOKENS_TO_THINK and any(prompt.begins_thought for prompt in prompts):
+        yield f"The model reasons first, often for over {recipe.new_tokens:,} tokens. Raise grpo.max_new_tokens."
 
 
 @contextmanager
@@ -144,16 +159,30 @@ def _first_prompts(inputs: Inputs) -> Iterator[list[tuple[str, Prompt]]]:
 
 def _imports_of(files: list[Path]) -> tuple[list[Path], set[str]]:
     """Returns these files with the modules beside them that they import, and the names of the other imports."""
-    found, others = set(files), set[str]()
-    for file in files:
-        finder = ModuleFinder([str(file.parent)])
-        try:
-            finder.run_script(str(file))
-        except (SyntaxError, ValueError) as error:
-            raise InputError(f"grpo.reward: {file} or a file that it imports is not valid Python: {error}") from None
-        found |= {Path(path) for module in finder.modules.values() if (path := vars(module)["__file__"])}
-        others |= {name.partition(".")[0] for name in finder.badmodules}
+    found, others, waiting = set[Path](), set[str](), [(file, file.parent) for file in files]
+    while waiting:
+        file, root = waiting.pop()
+        found.add(file)
+        for level, names in _imported_names(file):
+            start = root if not level else Path(os.path.normpath(file.joinpath(*[".."] * level)))
+            modules = (start.joinpath(*names[: count + 1]) for count in range(len(names)))
+            own = [path for at in modules for path in (Path(f"{at}.py"), at / "__init__.py") if path.is_file()]
+            waiting += [(path, root) for path in own if path not in found]
+            others |= set() if own or level else {names[0]}
     return sorted(found), others - sys.stdlib_module_names
+
+
+def _imported_names(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields, for each import, the number of its leading dots and the parts of its dotted name."""
+    try:
+        tree = ast.parse(file.read_bytes(), file)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"grpo.reward: {file} is not valid Python: {error}") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.level, f"{node.module or ''}.{alias.name}".strip(".").split(".")) for alias in node.names)
 
 
 def _packages_on_machines() -> set[str]:

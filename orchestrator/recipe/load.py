@@ -140,8 +140,14 @@ def _build(doc: Document, source: str, folder: Path | None, sets: Sequence[str])
 
 def eval_defaults(recipe: Recipe) -> dict[str, object]:
     """Returns the settings of `eval` that judge a run's answers as its training did, if it samples them."""
-    metric = {"metric": metrics[0]} if (metrics := recipe.grpo.metrics) else {}
-    return {"max_new_tokens": min(recipe.new_tokens, MAX_EVAL_NEW_TOKENS), **metric} if recipe.new_tokens else {}
+    if not (recipe.new_tokens and recipe.data):
+        return {}
+    settings: dict[str, object] = {
+        "max_new_tokens": min(recipe.new_tokens, MAX_EVAL_NEW_TOKENS),
+        "metric": next(iter(recipe.grpo.metrics), None),
+    }
+    settings |= {"prompt": recipe.data.prompt, "completion": recipe.data.completion}
+    return {key: value for key, value in settings.items() if value}
 
 
 def _apply(settings: dict[str, Any], setting: str) -> KeyPath:

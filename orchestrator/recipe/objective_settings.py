@@ -4,18 +4,18 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from orchestrator.recipe.tags import IF_SET, SHARED, SPEED, TUNING, WEIGHTS, WORK
+from orchestrator.recipe.tags import IF_SET, SCALE, SPEED, TUNING, WEIGHTS, WORK
 from orchestrator.recipe.values import Count, Lowercased, Metric, Positive, Section, Share, Text
 
 NewTokens = Annotated[Count, Field(le=131_072)]
 
 
 class Dpo(Section):
-    loss: Annotated[Literal["sigmoid", "ipo", "simpo", "orpo"], Lowercased, WEIGHTS | IF_SET] = "sigmoid"
+    loss: Annotated[Literal["sigmoid", "ipo", "simpo", "orpo"], Lowercased, WEIGHTS | SCALE | IF_SET] = "sigmoid"
     """`simpo` and `orpo` need no scores of the starting weights, and `orpo` also learns the chosen text."""
     beta: Annotated[Positive | None, WEIGHTS | IF_SET] = None
     """The scale of the margin. Default: 0.1, or 2 for `simpo`. Under `sigmoid` and `ipo`, higher means less change."""
-    simpo_gamma: Annotated[float, Field(ge=0), WEIGHTS | IF_SET] = 0.5
+    simpo_gamma: Annotated[float, Field(ge=0), WEIGHTS | SCALE | IF_SET] = 0.5
     """The margin by which `simpo` wants a chosen answer to lead."""
 
     @property
@@ -27,9 +27,9 @@ class Dpo(Section):
 class Kto(Section):
     beta: Annotated[Positive, WEIGHTS | IF_SET] = 0.1
     """How firmly the model is held to its start. Higher means less change."""
-    desirable_weight: Annotated[Positive | None, WEIGHTS | IF_SET] = None
+    desirable_weight: Annotated[Positive | None, WEIGHTS | SCALE | IF_SET] = None
     """The weight of a row that is labelled true. Derived unless set, so that both labels count alike."""
-    undesirable_weight: Annotated[Positive | None, WEIGHTS | IF_SET] = None
+    undesirable_weight: Annotated[Positive | None, WEIGHTS | SCALE | IF_SET] = None
     """The same for a row that is labelled false."""
 
 
@@ -71,9 +71,7 @@ def spell_out_rewards(value: Any) -> Any:
 
 
 class Grpo(Section):
-    reward: Annotated[
-        tuple[Reward, ...], BeforeValidator(spell_out_rewards), Field(max_length=16), TUNING | SHARED
-    ] = ()
+    reward: Annotated[tuple[Reward, ...], BeforeValidator(spell_out_rewards), Field(max_length=16), TUNING | SCALE] = ()
     """`exact`, `contains`, `number`, a function like `rewards.py:score`, or a list like `[number, {a.py:f: 0.1}]`."""
     samples: Annotated[Count, Field(ge=2, le=1024), WEIGHTS | SPEED | IF_SET] = 8
     """Answers to each prompt. `train.batch_size` counts prompts."""
@@ -97,7 +95,7 @@ class Grpo(Section):
 
 
 class Distill(Section):
-    teacher: Annotated[Text | None, WEIGHTS | SPEED | IF_SET] = None
+    teacher: Annotated[Text | None, WEIGHTS | SPEED | SCALE | IF_SET] = None
     """Anything that `model` can be. It must have the same tokenizer."""
     max_new_tokens: Annotated[NewTokens, WORK | SPEED | IF_SET] = 256
     """Where an answer is cut off."""

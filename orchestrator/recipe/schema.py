@@ -271,7 +271,7 @@ class Eval(Section):
     max_rows: Annotated[Count, Field(le=MAX_EVAL_ROWS), TUNING] = 100
     """Use only the first rows, also of each of `tasks`."""
     max_new_tokens: Annotated[Count, Field(le=MAX_EVAL_NEW_TOKENS), TUNING] = 256
-    """Where an answer is cut off. This and `metric` follow `grpo` or `distill`, unless they are set."""
+    """Where an answer is cut off. Under `grpo` and `distill`, this, `metric` and the columns follow the training."""
     tasks: Annotated[tuple[Text, ...], CommaSeparated, TUNING | MACHINE] = ()
     """Benchmarks of `lm-eval`, like `[arc_easy]`."""
 

@@ -14,8 +14,9 @@ class Affects(Flag):
     MACHINE = auto()  # The key affects which machine is rented, or how it is set up.
     LIVE = auto()  # The key may change while a worker runs.
     SHARED = auto()  # The key has one value for all of a sweep's trials.
+    SCALE = auto()  # The key decides what the held-out loss measures, so a sweep could not rank its values.
     # The key's other tags apply only once it is set, so that records from before the key existed still match.
     IF_SET = auto()
 
 
-WEIGHTS, DATA, SPEED, SCRIPT, WORK, TUNING, MACHINE, LIVE, SHARED, IF_SET = Affects
+WEIGHTS, DATA, SPEED, SCRIPT, WORK, TUNING, MACHINE, LIVE, SHARED, SCALE, IF_SET = Affects

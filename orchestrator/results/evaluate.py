@@ -1,5 +1,6 @@
 """`orch eval`: finds a run's stored evaluation, or plans the run that generates it."""
 
+import json
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -108,9 +109,9 @@ class RunEvaluation:
 
             return mean(evaluation.base) if evaluation.base else None, mean(evaluation.tuned)
 
-    def to_json(self, evaluation: Evaluation | None) -> dict[str, Any]:
+    def to_json(self, evaluation: Evaluation | None, rewards: Sequence[float | None]) -> dict[str, Any]:
         scored, sides = evaluation and ScoredEvaluation(evaluation), {}
-        for side, held_out, reward in zip(("base", "tuned"), self.held_out(), self.rewards(evaluation), strict=True):
+        for side, held_out, reward in zip(("base", "tuned"), self.held_out(), rewards, strict=True):
             figures = (
                 scored.side_json(getattr(evaluation, side))
                 if scored
@@ -159,4 +160,4 @@ class RunEvaluation:
 
 def _as_trained(recipe: Recipe) -> list[str]:
     """Returns the `--set` values by which a run that sampled its answers is evaluated as it was trained."""
-    return [f"eval.{key}={value}" for key, value in eval_defaults(recipe).items()]
+    return [f"eval.{key}={json.dumps(value)}" for key, value in eval_defaults(recipe).items()]

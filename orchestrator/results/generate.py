@@ -23,6 +23,7 @@ from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.evaluation.generation import Answer, GenerationRequest, Sampling
 from orchestrator.evaluation.prompts import encode_prompt
 from orchestrator.evaluation.rows import AskedRow, asked_rows, with_answer
+from orchestrator.evaluation.samples import learnt_sequences
 from orchestrator.launch.inference import InferenceRequest, config_of, plan_base_inference, plan_inference, source_of
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
@@ -68,6 +69,7 @@ class Answerer:
         assert result.spec.data
         data = PackedData(store, result.spec.data, scratch / "data")
         files, sample = data.tokenizer_files(), data.batch(1, min(_SAMPLE_SEQUENCES, data.info.sequences), 0)
+        sample = learnt_sequences(store, result.spec, result.step, sample)
         return cls(result, None, ModelTokenizer(run, files), ChatFormat.of(files, sample), config_of(store, result))
 
     @classmethod

@@ -40,6 +40,8 @@ def stored(workspace, prepared):
         ([{"messages": turns("2 + 2?"), "answer": "4"}], "data.jsonl", "4"),
         ([{"messages": turns("2 + 2?", "4")}], "data.jsonl", "4"),
         ([{"prompt": "2 + 2?", "answer": [{"input": 1}], "label": False}], "data.jsonl", None),
+        ([{"question": "2 + 2?", "answer": "5", "ground_truth": "4"}], "data.jsonl", None),
+        ([{"question": "2 + 2?", "answer": "4", "ground_truth": 4}], "data.jsonl", "4"),
         ([{"text": "2 + 2?"}], "data.jsonl", None),
         ("\ufeffQuestion;Answer\r\n2 + 2?;4\r\n", "data.csv", "4"),
         ("prompt\n2 + 2?\n", "data.csv", None),
@@ -136,6 +138,7 @@ def test_kto_trains_the_last_answer_of_either_label_and_balances_them(workspace)
         ("kto", [{"prompt": "A?", "completion": "a"}], "data.jsonl", "data.jsonl:1: .* a column called label"),
         ("kto", [{"prompt": "A?", "completion": "a", "label": 3}], "data.jsonl", "must be true or false, .* not 3"),
         ("kto", "Some text.", "data.txt", "plain text has no answers"),
+        ("grpo", [{"prompt": turns("A?", "Let me")}], "data.jsonl", "prompt ends with an assistant's turn"),
         ("grpo", "Some text.", "data.txt", "needs a prompt in each row"),
         ("grpo", [{"q": "A?"}], "data.jsonl", "cannot find a prompt among the columns q. Name one with data.prompt"),
     ],
@@ -143,3 +146,17 @@ def test_kto_trains_the_last_answer_of_either_label_and_balances_them(workspace)
 def test_rows_of_another_kind_are_refused(workspace, objective, content, name, message):
     with pytest.raises(InputError, match=message):
         prepare(recipe(workspace, content, name, objective))
+
+
+def test_kto_balances_the_labels_as_a_mixture_reads_them(workspace):
+    files = (
+        workspace.write([{"prompt": f"{n}?", "completion": "a", "label": label} for n in range(rows)], f"{label}.jsonl")
+        for label, rows in ((True, 90), (False, 10))
+    )
+    mix = [{"path": str(file), "weight": weight} for file, weight in zip(files, (3, 1), strict=True)]
+    assert (
+        prepare(
+            Recipe(name="test", model=str(workspace.model), objective="kto", data={"mix": mix})
+        ).info.undesirable_share
+        == 0.25
+    )

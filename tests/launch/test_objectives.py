@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.evaluation.records import Prompt
 from orchestrator.evaluation.rewards import Rewards
+from orchestrator.experiments.sweep.space import section_of
 from orchestrator.launch import rewards
 from orchestrator.launch.teacher import check_teacher, check_teacher_context
 from orchestrator.launch.uploads import find_uploads
@@ -212,3 +213,35 @@ def test_init_writes_a_recipe_for_each_objective(tiny_recipe, tiny_model, tmp_pa
         str(tiny_model), ""
     )
     assert getattr(written, objective) == getattr(load_recipe(tiny_recipe, sets), objective)
+
+
+def test_imports_are_followed_into_folders_with_or_without_an_init_file(grpo, tmp_path):
+    needed = {
+        "utils/m.py": "from . import n",
+        "utils/n.py": "import pack",
+        "pack/__init__.py": "from .a import *",
+        "pack/a.py": "import pack",
+    }
+    for name, source in (needed | {"utils/other.py": "", "json/rows.jsonl": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    recipe = grpo("import json\nfrom utils.m import n\nscore = len\n")
+    assert set(rewards.reward_files(recipe)[1]) == {tmp_path / name for name in (*needed, "rewards.py")}
+    assert rewards.try_rewards(recipe) == []
+
+
+def test_a_metric_that_wants_a_whole_worked_solution_is_warned_of(grpo, tmp_path):
+    (tmp_path / "worked.jsonl").write_text(json.dumps({"question": "2 + 2?", "answer": "Add them.\n#### 4"}))
+    exact, number = (grpo("", f"grpo.reward={name}", "data={path: worked.jsonl}") for name in ("exact", "number"))
+    assert "use `number`" in rewards.try_rewards(exact)[0] and not rewards.try_rewards(number)
+
+
+def test_an_evaluation_reads_the_columns_that_the_training_does(grpo):
+    assert grpo("", "data.completion=truth.value", "eval.path=test.jsonl").eval.completion == "truth.value"
+
+
+@pytest.mark.parametrize(("key", "values"), [("dpo.loss", "[sigmoid, simpo]"), ("dpo.beta", "[0.1, 0.5]")])
+def test_a_key_that_changes_the_scale_of_the_loss_cannot_be_swept(tiny_recipe, key, values):
+    recipe = load_recipe(tiny_recipe, ["objective=dpo", "dpo.loss=ipo", f"sweep={{parameters: {{{key}: {values}}}}}"])
+    with pytest.raises(InputError, match="could not be ranked"):
+        section_of(recipe)

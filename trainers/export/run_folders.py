@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -100,11 +100,12 @@ class RunFolders:
         is_random = spec.smoke or recipe.training.from_scratch
         assert spec.data
         origin = Origin(recipe, blueprint, base, self.tokenizer_files(), spec.data.stop_tokens, is_random)
-        learnt = partial(learnt_sequences, self.store, spec, manifest.step)
         if export_format.made_from is MadeFrom.WHOLE_MODEL:
-            origin = replace(origin, sample=learnt(self.first_sequences()))
-        if is_quantised := bool(export_format.weight_type):  # Its loss is compared with the gain over the base.
-            origin = replace(origin, held_out=learnt(self._data.eval(0, _SAMPLE_SEQUENCES)))
+            origin = replace(origin, sample=self.learnt_sample(manifest.step))
+        is_quantised = bool(export_format.weight_type)  # Its loss is compared with the gain over the base.
+        if is_quantised and not recipe.training.objective.samples_answers:  # Held-out prompts have no answers.
+            held_out = self._data.eval(0, _SAMPLE_SEQUENCES)
+            origin = replace(origin, held_out=learnt_sequences(self.store, spec, manifest.step, held_out))
         needs_merge = export_format.needs_merge(recipe.training)
         if not is_random and (needs_merge if recipe.training.adapter else is_quantised or needs_base(origin)):
             check_local_base_unchanged(spec)
@@ -119,12 +120,12 @@ class RunFolders:
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._data.tokenizer_files()
 
-    def first_sequences(self) -> list[PackedSequence]:
-        """Returns the first sequences in the run's order of training, but no more than the run has trained on."""
+    def learnt_sample(self, step: int | None) -> list[PackedSequence]:
+        """Returns sequences that the run made likelier, from the first that it trained on or from its own answers."""
         spec = self.spec
         assert spec.data
         count = min(_SAMPLE_SEQUENCES, spec.data.sequences, (spec.total_steps or 1) * spec.recipe.batch_size)
-        return self._data.batch(1, count, spec.recipe.train.seed)
+        return learnt_sequences(self.store, spec, step, self._data.batch(1, count, spec.recipe.train.seed))
 
     @cached_property
     def _data(self) -> PackedData:

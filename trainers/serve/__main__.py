@@ -120,7 +120,7 @@ def serve(args: argparse.Namespace) -> None:
         files = ModelFiles.of_result(folders, folders.result(args.step))
     if not (files and vllm.takes(files)):
         files = ModelFiles(folders.spec, str(folders.result(args.step, whole=True)))
-    if chat := ChatFormat.of(folders.tokenizer_files(), folders.first_sequences()):
+    if chat := ChatFormat.of(folders.tokenizer_files(), folders.learnt_sample(args.step)):
         write_chat_format(files.adapter or Path(files.location), chat)
     # Only this user can enter the folder. The path is relative, since a socket's path is limited to about 100 bytes.
     socket_path = os.path.join(os.path.basename(tempfile.mkdtemp(prefix=".socket-", dir=".")), "server")

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn
@@ -25,7 +25,7 @@ from trainers.session.session import Session
 from trainers.train.checkup import check_up
 from trainers.train.hardware import used_memory_mib
 from trainers.train.job import TrainingJob, set_up
-from trainers.train.objectives.base import Batch, Interrupted
+from trainers.train.objectives.base import Batch, Interrupted, SamplingFailed
 from trainers.train.pacing import Pacer
 from trainers.train.parallel.engine import WEIGHTS_PREFIX
 from trainers.train.step import accumulate_gradients, evaluate, weights_are_healthy
@@ -34,7 +34,10 @@ from trainers.train.step import accumulate_gradients, evaluate, weights_are_heal
 def train(session: Session) -> None:
     job, step = set_up(session)
     with closing(job.objective):
-        last_step = _train_from(session, job, step)
+        try:
+            last_step = _train_from(session, job, step)
+        except Interrupted:
+            return
     if last_step is not None:
         _export_result(session, job, last_step)
 
@@ -46,7 +49,9 @@ def _train_from(session: Session, job: TrainingJob, step: int) -> int | None:
     session.begin(step, job.end.step, job.feed.steps_per_epoch)
     pacer = Pacer(session, job)
     # An attempt may have died between this step's save and its evaluation.
-    if not session.spec.is_bench_trial and (eval_loss := _evaluate_if_due(session, job, pacer, step)) is not None:
+    with _saving_if_broken_off(session, step, None):
+        eval_loss = None if session.spec.is_bench_trial else _evaluate_if_due(session, job, pacer, step)
+    if eval_loss is not None:
         session.checkpoints.record_eval_loss(step, eval_loss)
     pacer.advance(step, stops_early=_cools_down_early(session))
 
@@ -55,16 +60,8 @@ def _train_from(session: Session, job: TrainingJob, step: int) -> int | None:
     while step < pacer.last_step and not _stops_at_once(session):
         began_at = time.monotonic()
         step, batch, waited_s = next(batches)
-        try:
+        with _saving_if_broken_off(session, step - 1, state):
             answered = job.objective.answered(batch, step)
-        except Interrupted:
-            session.stop_after(step - 1, state)
-            return None
-        except OrchError:  # Every rank raises this, for instance for a failed reward. The weights are sound.
-            if state:
-                session.checkpoints.save_now(StepDecision(step - 1, save="last"), state)
-            session.checkpoints.finish()
-            raise
         metrics = _take_step(session, job, answered, step, pacer.rate(step)) | {"data_wait_s": waited_s}
         state = partial(_checked_state, session, job, batch, step)
         if not session.after_step(step, metrics, state):
@@ -72,6 +69,21 @@ def _train_from(session: Session, job: TrainingJob, step: int) -> int | None:
         pacer.record_step(time.monotonic() - began_at)
         _evaluate_and_keep(session, job, pacer, step, state)
     return step
+
+
+@contextmanager
+def _saving_if_broken_off(session: Session, step: int, state: Callable[[], State] | None) -> Iterator[None]:
+    """Saves this step if the sampling after it is interrupted or fails. Without a `state`, it needs no save."""
+    try:
+        yield
+    except Interrupted:
+        session.stop_after(step, state)
+        raise
+    except SamplingFailed:
+        if state:
+            session.checkpoints.save_now(StepDecision(step, save="last"), state)
+        session.checkpoints.finish()
+        raise
 
 
 def _take_step(session: Session, job: TrainingJob, batch: Batch, step: int, rate: float) -> dict[str, float]:
@@ -99,7 +111,8 @@ def _take_step(session: Session, job: TrainingJob, batch: Batch, step: int, rate
 
 def _evaluate_and_keep(session: Session, job: TrainingJob, pacer: Pacer, step: int, state: Callable[[], State]) -> None:
     """Evaluates a step if that is due, and saves it if it is the best, the last at the full rate, or an early end."""
-    checkpoints, eval_loss = session.checkpoints, _evaluate_if_due(session, job, pacer, step)
+    with _saving_if_broken_off(session, step, state):
+        checkpoints, eval_loss = session.checkpoints, _evaluate_if_due(session, job, pacer, step)
     is_unsaved_best = eval_loss is not None and checkpoints.record_eval_loss(step, eval_loss)
     pacer.advance(step, stops_early=_cools_down_early(session))
     precedes_cooldown = step == pacer.cooldown.after_step

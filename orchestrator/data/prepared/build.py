@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import BinaryIO
 
 import numpy as np
@@ -148,7 +149,7 @@ def build(
         highest_token=int(np.flatnonzero(seen)[-1]),
         examples=sum(source.train.examples for source in sources) // sides,
         removed=tally.removed,
-        undesirable_share=min(1.0, tally.undesirable / max(1, tally.rows - tally.skipped)),
+        undesirable_share=_undesirable_share(sources),
         sampled_share=sampled_rows
         / (sampled_rows + tally.unsampled - sum(counts.unsampled for counts in eval_tallies)),
     )
@@ -249,6 +250,12 @@ def _write_index(
 
 def _weight(source: _SourceBuild) -> float:
     return source.feed.source.weight if source.feed.train else 0.0
+
+
+def _undesirable_share(sources: Sequence[_SourceBuild]) -> float:
+    """Returns the share of rows that are labelled false, as often as training reads each source."""
+    shares = [source.tally.undesirable / max(1, source.tally.rows - source.tally.skipped) for source in sources]
+    return min(1.0, fmean(shares, list(map(_weight, sources)) if len(sources) > 1 else None))
 
 
 def _source_counts(source: _SourceBuild, data: Data) -> SourceCounts:

@@ -43,12 +43,19 @@ def prompt_shape(row: Row, source: DataSource, option: str = "data.prompt") -> R
 
 def parse_prompt(row: Row, source: DataSource, shape: RowShape, remark: Remark) -> ParsedPrompt:
     """Returns the row's conversation up to where its last answer begins. Raises Skipped if that is empty."""
+    if row.fields.get(shape.columns["prompt"]) == []:
+        raise Skipped("the prompt is empty")
     remarks: list[str] = []
     conversation = parse_row(_with_stand_in(row, source), shape, remarks.append)
     assert isinstance(conversation, Conversation)
     turns, answers = conversation.turns[:-1], []
     while turns and turns[-1].role == "assistant":
         answers.append(turns.pop().text)
+    if answers and (column := shape.columns["prompt"]) in columns_for("prompt", row.fields):
+        raise InputError(
+            f"{row.where}: {column} ends with an assistant's turn, and an answer cannot be begun for the model. "
+            "Remove that turn. If it is a whole answer, call the column messages."
+        )
     if not any(turn.text.strip() for turn in turns if turn.role != "system"):
         raise Skipped("the prompt is empty")
     for clause in remarks:
@@ -58,12 +65,12 @@ def parse_prompt(row: Row, source: DataSource, shape: RowShape, remark: Remark) 
 
 
 def reference_column(row: Row, source: DataSource) -> str | None:
-    """Returns the column of the right answer. A short final answer is preferred to a worked solution."""
+    """Returns the right answer's column, or None if several disagree. A final answer beats a worked solution."""
     if source.completion:
         return source.completion
     for part in ("reference", "completion"):
-        if len(filled := [name for name in columns_for(part, row.fields) if not is_blank(row.fields[name])]) == 1:
-            return filled[0]
+        if filled := [name for name in columns_for(part, row.fields) if not is_blank(row.fields[name])]:
+            return filled[0] if len({str(row.fields[name]) for name in filled}) == 1 else None
     return None
 
 

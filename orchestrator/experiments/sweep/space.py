@@ -10,13 +10,14 @@ from functools import cache
 from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.recipe.keys import SETTINGS, affects, setting_of
 from orchestrator.recipe.schema import Compute, Recipe, SweepSettings
-from orchestrator.recipe.tags import SHARED
+from orchestrator.recipe.tags import SCALE, SHARED
 from orchestrator.recipe.values import Range
 
 MAX_TRIALS = 200
 EVAL_FRACTION = 0.05
 _EVALUATIONS_PER_TRIAL = 4
 _DRAWS_PER_TRIAL = 20  # Draws that repeat an earlier one are thrown away.
+_SCALED_BY_BETA = ("ipo", "orpo")
 
 Values = dict[str, str]
 
@@ -36,6 +37,11 @@ def section_of(recipe: Recipe) -> SweepSettings:
             raise InputError(f"sweep.parameters: {key:.80} is not a setting.{hint}")
         if SHARED in affects(key):
             raise InputError(f"sweep.parameters: {key} is the same for all trials, and cannot be swept.")
+        if SCALE in affects(key) or (key == "dpo.beta" and recipe.dpo.loss in _SCALED_BY_BETA):
+            raise InputError(
+                f"sweep.parameters: {key} changes what the held-out loss measures, so its trials could not be ranked. "
+                "Launch a run for each value, and compare them with `orch eval`."
+            )
         if isinstance(choices, Range) and not recipe.sweep.trials:
             raise InputError(f"sweep.parameters: {key} is a range, so set sweep.trials to the number of draws.")
     return recipe.sweep

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Recipe
 from trainers.session.session import Session
 from trainers.train.batches import Example, LossFunction, MicroBatch, MicroBatcher
@@ -31,6 +32,10 @@ class Learner(NamedTuple):
 
 class Interrupted(Exception):
     """The job was told to stop while it sampled. The weights are still those of the step before."""
+
+
+class SamplingFailed(OrchError):
+    """Every rank raises this together, as for a reward that failed. The weights are sound, and can be saved."""
 
 
 class TrainingObjective(ABC):

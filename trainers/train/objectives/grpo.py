@@ -1,5 +1,6 @@
 """Group relative policy optimisation (GRPO), which makes the better of a prompt's sampled answers likelier."""
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,18 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.checkpoints.ranking import Ranking
+from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.evaluation.prompts import attached_prompt, thought_marks
 from orchestrator.evaluation.rewards import RewardError, Rewards
 from orchestrator.evaluation.samples import Sample
-from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Recipe
 from trainers.session.session import Session
 from trainers.train.batches import Example, MicroBatch, MicroBatcher
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware, on_device
 from trainers.train.modeling.base import Base
-from trainers.train.objectives.base import Batch, Learner
+from trainers.train.objectives.base import Batch, Learner, SamplingFailed
 from trainers.train.objectives.on_policy import PROMPTS_SHOWN, OnPolicyObjective, Rollout
 from trainers.train.objectives.reference import log_probs, target_counts
 from trainers.worker.scratch import Scratch
@@ -126,10 +128,12 @@ class Grpo(OnPolicyObjective):
         return samples
 
     def state(self) -> dict[str, Any]:
-        return asdict(self._first_prompts)
+        return {"first_prompts": asdict(self._first_prompts), "reward": self._reward_digest()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._first_prompts = _FirstPrompts(**state)
+        self._first_prompts = _FirstPrompts(**state["first_prompts"])
+        if state["reward"] != self._reward_digest():  # A step that was best under another reward must not stay so.
+            self._session.checkpoints.ranking = Ranking()
 
     def close(self) -> None:
         super().close()
@@ -152,11 +156,16 @@ class Grpo(OnPolicyObjective):
         assert self._rewards
         return self._rewards.total(rollout.rewards)
 
+    def _reward_digest(self) -> str:
+        """Covers the rewards, their weights and the functions' files, whose upload is named by its content."""
+        rewards = [(reward.name, reward.weight) for reward in self._settings.reward]
+        return shards.digest(json.dumps([rewards, self._session.spec.uploads.get("workdir")]).encode())
+
     def _grouped_rewards(self, rollouts: Sequence[Rollout]) -> np.ndarray:
         return np.array(list(map(self._reward, rollouts))).reshape(-1, self._settings.samples)
 
     def _check_for_signal(self, rollouts: Sequence[Rollout], varied: int, *, is_last: bool) -> None:
-        """Raises OrchError if nearly all of the run's first prompts gave each of their answers the same reward."""
+        """Raises SamplingFailed if nearly all of the run's first prompts gave each of their answers the same reward."""
         seen, size = self._first_prompts, self._settings.samples
         if seen.prompts >= PROMPTS_JUDGED:
             return
@@ -166,7 +175,7 @@ class Grpo(OnPolicyObjective):
         seen.rewards += sum(map(self._reward, rollouts)) / size
         if (seen.prompts >= PROMPTS_JUDGED or is_last) and seen.varied < self._settings.min_varied_share * seen.prompts:
             self._first_prompts = _FirstPrompts()  # A resume with other settings is judged afresh.
-            raise OrchError(
+            raise SamplingFailed(
                 f"There is nothing to learn: for {seen.prompts - seen.varied:,} of the first {seen.prompts:,} prompts, "
                 f"all {size} answers got the same reward. {self._likely_cause(seen)} `orch report {self.recipe.name}` "
                 "shows the answers. To train all the same, set grpo.min_varied_share: 0."

@@ -26,7 +26,7 @@ from trainers.train.batches import trained_tokens
 from trainers.train.feed import BatchFeed
 from trainers.train.hardware import Hardware
 from trainers.train.modeling.base import Base
-from trainers.train.objectives.base import Batch, Interrupted, Learner, TrainingObjective
+from trainers.train.objectives.base import Batch, Interrupted, Learner, SamplingFailed, TrainingObjective
 from trainers.train.sampling import samplers
 
 PROMPTS_SHOWN = 8  # A step's stored samples answer at most this many prompts.
@@ -53,6 +53,7 @@ class OnPolicyObjective(TrainingObjective):
         super().__init__(recipe)
         self._rollouts: list[Rollout] = []  # These were sampled since the metrics were last taken.
         self._sampler: samplers.Sampler | None = None
+        self._latest_step = 0  # This is the latest step for which this attempt has sampled.
 
     def prepare(self, session: Session, feed: BatchFeed, learner: Learner, base: Base) -> None:
         self._session, self._last_step, self._ranks = session, feed.total_steps, Ranks()
@@ -70,6 +71,7 @@ class OnPolicyObjective(TrainingObjective):
 
     def roll_out(self, prompts: Batch, step: int, *, samples: int, temperature: float) -> list[Rollout]:
         """Returns `samples` answers to each prompt in turn. This is collective, and may raise Interrupted."""
+        self._latest_step = step or self._latest_step
         asked = [prompt for prompt in prompts for _ in range(samples)]
         rank, ranks = self._ranks.rank, self._ranks.count
         own = range(len(asked) * rank // ranks, len(asked) * (rank + 1) // ranks)
@@ -84,7 +86,7 @@ class OnPolicyObjective(TrainingObjective):
         def go_on(done: int = 0) -> None:
             self._session.reporter.keep_alive()
             # Sampling may outlast a notice, and the steps since the last save would then be lost.
-            if 0 < step < self._last_step and self._session.stop_request():
+            if self._latest_step < self._last_step and self._session.stop_request():
                 raise Interrupted
 
         def answer_own_share() -> bytes | None:
@@ -101,7 +103,11 @@ class OnPolicyObjective(TrainingObjective):
                 return None
             return json.dumps(answers).encode()
 
-        if not all(shares := self._ranks.run_on_all(answer_own_share)):
+        try:
+            shares = self._ranks.run_on_all(answer_own_share)
+        except OrchError as error:
+            raise SamplingFailed(str(error)) from error
+        if not all(shares):
             raise Interrupted
         answers = (answer for share in shares for answer in json.loads(share))
         rollouts = [Rollout(prompt, *answer) for prompt, answer in zip(asked, answers, strict=True)]

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from orch import list_checkpoints
 from orchestrator.evaluation.samples import keeps_samples, read_samples
 from orchestrator.runs.streams.metrics import read_other_metrics
 from tests.support import orch, orch_json
@@ -113,6 +114,25 @@ def test_a_reward_that_raises_names_its_row_and_loses_no_step(grpo, runs, tmp_pa
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("what", "code"), [("raise", 1), ("SIGTERM", 0)])
+def test_a_step_is_saved_if_its_evaluation_is_broken_off(grpo, what, code):
+    """The call that would begin step 4 is the second of the evaluation after step 3."""
+    status = grpo.launch(f"grpo-eval-{code}", "train.eval_every_steps=3", orders={4: what}, code=code)
+    assert (status["checkpoint_step"] if code else status["attempts"][1]["from_step"]) == 3
+
+
+@pytest.mark.long
+def test_the_best_step_is_chosen_afresh_under_another_reward(grpo, runs, tmp_path):
+    grpo.launch("grpo-rescaled", "train.eval_every_steps=2", "train.early_stop=9")
+    (tmp_path / "rewards.py").write_text("def letters(answer, **row):\n    return len(answer) - 1000\n")
+    resume = ["resume", "grpo-rescaled", "--store", runs.store.url, "--set", "train.steps=10"]
+    assert "only for a function" in orch(*resume, "--set", "grpo.reward=number", code=2).stderr
+    assert "no file" in orch(*resume, "--set", "grpo.reward=typo.py:f", code=2).stderr
+    orch(*resume)
+    assert all(loss > 900 for _, loss in list_checkpoints(runs.store, "grpo-rescaled")[-1].ranking.lowest)
+
+
+@pytest.mark.long
 def test_a_resume_uploads_the_corrected_function(grpo, runs, tmp_path):
     grpo.launch("grpo-corrected", orders={4: "raise"}, code=1)
     (tmp_path / "rewards.py").write_text("def letters(answer, **row):\n    return 7\n")
@@ -187,7 +207,7 @@ def test_a_chain_a_sweep_and_an_evaluation(grpo, runs, tmp_path):
     assert scores["tuned"]["reward"] > scores["base"]["reward"]
 
     sweep = "sweep={parameters: {train.learning_rate: [1e-9, 0.01]}, steps: 30, early_stop: false}"
-    sets = [f"--set={setting}" for setting in (*grpo.sets, f"env.NOTES={tmp_path}", sweep, "train.steps=30")]
+    sets = [f"--set={setting}" for setting in (*grpo.sets, f"env.NOTES={tmp_path}", sweep, *LEARNING)]
     result = orch_json("sweep", runs.folder / "counting.yaml", "--provider", "local", "--name", "grpo-sweep", *sets)
     assert result["trials"][0]["values"] == {"train.learning_rate": "0.01"}
     orch("report", "grpo-sweep", "--out", tmp_path / "sweep.html", "--store", runs.store.url)
