@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.models.config import read_settings, token_ids
@@ -28,6 +29,8 @@ _UNQUANTISED = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f1
 # Rounding alone stays far below this KL divergence, so an unquantised file above it computes another model.
 _MAX_KL_NATS = 0.02
 _CONTEXT_TOKENS = 2048
+# The file is checked on this if no answer that the run learnt is at hand, as when KTO's first rows are all false.
+_ANY_TEXT = "One, two, three, four. A model that was converted correctly predicts the same words as it did before."
 _LEAST_LOG_PROB = -100.0  # llama.cpp gives the lowest float for a probability that rounds to zero.
 
 
@@ -43,7 +46,8 @@ def write(folder: Path, origin: Origin, weights: Weights) -> str:
         stops = token_ids(origin.stop_tokens, generation.get("eos_token_id"))
         _say("Running the trained model and its base")
         trained = reference.log_probs(model.as_base(conversion.whole, origin), conversion.probes)
-        base = None if origin.base_is_random else reference.log_probs(origin.base, conversion.probes)
+        has_gain = (origin.held_out or origin.sample) and not origin.base_is_random
+        base = reference.log_probs(origin.base, conversion.probes) if has_gain else None
         path = folder / f"{origin.recipe.name}-{origin.weight_type}.gguf"
         _say(f"Converting it to {origin.weight_type}")
         unquantised = conversion.convert(path, stops)
@@ -85,7 +89,8 @@ class _Conversion:
     @cached_property
     def probes(self) -> list[reference.Probe]:
         sequences, sides = self.origin.held_out or self.origin.sample, self.origin.recipe.training.objective.sides
-        return reference.choose_probes(sequences, sides)
+        first, *others = self.tokenizer.backend.encode(_ANY_TEXT).ids
+        return reference.choose_probes(sequences or [PackedSequence.of([first], others)], sides)
 
     def try_vocabulary(self) -> None:
         """Converts only the config and the tokenizer, so that what llama.cpp lacks is refused before the long work."""

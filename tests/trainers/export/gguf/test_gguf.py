@@ -10,6 +10,7 @@ from orchestrator.data.prepared.reader import PackedData
 from orchestrator.messages.errors import OrchError
 from orchestrator.models import gguf
 from orchestrator.models.support import supported
+from orchestrator.runs.records.layout import RunKeys
 from orchestrator.storage.folder_sync import checksums_match
 from tests.conformance.stages import InProcessRun
 from tests.trainers.export.gguf.programs import CHATML, write_convertible_model
@@ -108,6 +109,16 @@ def test_a_file_that_computes_another_model_fails_the_export(run, plant, tmp_pat
 def test_other_methods_and_tokenizers_pass(tmp_path, sets, model_options):
     check = export(trained_run(tmp_path, "llama", *sets, **model_options), tmp_path / "out", "q8_0")
     assert check.kl_nats < 0.002 and (check.gain is None) == ("method=pretrain" in sets)
+
+
+@pytest.mark.parametrize("keeps_samples", [True, False])
+def test_a_run_that_sampled_its_answers_is_checked_on_them_or_else_on_other_text(tmp_path, keeps_samples):
+    grpo = "grpo={reward: number, samples: 2, max_new_tokens: 8, min_varied_share: 0}"
+    run = trained_run(tmp_path, "llama", "objective=grpo", grpo, "data.pack=false")
+    for entry in () if keeps_samples else list(run.store.list(RunKeys(run.spec.name).samples)):
+        run.store.delete([entry.key])
+    check = export(run, tmp_path / "out", "q8_0")
+    assert check.kl_nats < 0.002 and not check.held_out and (check.gain is not None) == keeps_samples
 
 
 @pytest.mark.parametrize(
