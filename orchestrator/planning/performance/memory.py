@@ -303,9 +303,8 @@ def buffered_share(work: Workload, needed_gib: float, ram_gib: float | None, nod
 
 
 def files_gb(work: Workload, data_bytes: float) -> float:
-    copies = (
-        3 if work.sampling and work.sampling.uses_vllm else 1
-    )  # vLLM reads the weights from a file that is replaced.
+    # vLLM reads the trained weights from a file, which exists twice while it is replaced.
+    copies = 3 if work.sampling and work.sampling.uses_vllm else 1
     return 1.1 * (work.base_bytes + work.teacher_bytes + copies * work.export_bytes + data_bytes) / 1e9
 
 
