@@ -16,10 +16,10 @@ def test_every_key_says_what_it_affects(key):
 
 def test_exactly_the_expected_keys_affect_the_weights_or_the_data():
     fixed = {key for key in SETTINGS if affects(key) & (WEIGHTS | DATA)}
-    sections = {key for key in SETTINGS if key.startswith(("data.", "lora.", "dpo.", "start."))}
+    sections = {key for key in SETTINGS if key.startswith(("data.", "lora.", "dpo.", "kto.", "distill.", "start."))}
     others = {"name", "model", "revision", "tokenizer", "method", "train.batch_size", "train.seed", "train.optimizer"}
-    others |= {"objective", "extend_context"}
-    assert fixed == others | sections
+    others |= {"objective", "extend_context", "grpo.samples"}
+    assert fixed == others | sections - {"distill.max_new_tokens"}
 
 
 def test_values_and_differences_go_by_dotted_key():

@@ -219,7 +219,7 @@ def test_skypilots_wildcards_and_units_are_read_and_its_tokens_are_not_stored(im
 @pytest.mark.parametrize(
     ("text", "changes", "message"),
     [
-        (AXOLOTL, {"rl": "kto"}, "rl: orch has dpo"),
+        (AXOLOTL, {"rl": "kto"}, "rl: only dpo is imported"),
         (AXOLOTL, {"train_on_inputs": True}, "train_on_inputs"),
         (AXOLOTL, {"optimizer": "lion_pytorch"}, "AdamW"),
         (AXOLOTL, {"datasets": [{"path": "a/b", "split": "train[:10%]"}]}, "no other slice"),

@@ -13,7 +13,7 @@ from tests.support import orch, orch_json
 
 
 def test_unknown_keys_and_values_are_ignored_and_named():
-    later = {"name": "a", "objective": "kto", "method": "dora", "trackers": ["aim"], "data": {"web": [], "seq_len": 9}}
+    later = {"name": "a", "objective": "ppo", "method": "dora", "trackers": ["aim"], "data": {"web": [], "seq_len": 9}}
     recipe, unknown = read_stored(later | {"train": {"steps": 5, "optimizer": "muon", "schedule": "cyclic"}})
     assert (recipe.name, recipe.train.steps) == ("a", 5)
     assert set(unknown) >= {"objective", "method", "trackers", "data.web", "train.optimizer", "train.schedule"}

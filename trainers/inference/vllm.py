@@ -58,7 +58,8 @@ class Vllm:
 
     folder: Path
 
-    def variables(self, env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    def variables(self, env: Mapping[str, str] | None = None) -> dict[str, str]:
+        env = env or os.environ
         path = os.pathsep.join([str(self.folder / "bin"), env.get("PATH", os.defpath)])
         return {**_DEFAULT_VARIABLES, **env, "PATH": path}
 
@@ -200,7 +201,7 @@ class VllmEngine(Engine):
         files: ModelFiles,
         context_tokens: int,
         more_flags: Sequence[str] = (),
-        env: Mapping[str, str] = os.environ,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         flags = [*engine_flags(files, context_tokens), "--skip-tokenizer-init", "--generation-config=vllm", *more_flags]
         flags += ["--language-model-only"] if is_multimodal(files.config) else []
