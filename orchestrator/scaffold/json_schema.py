@@ -7,6 +7,7 @@ An editor parses YAML before it checks it. So `2e-4` may arrive as text, a revis
 import re
 from typing import Any
 
+from orchestrator.recipe.objective_settings import Reward
 from orchestrator.recipe.schema import Recipe
 
 Schema = dict[str, Any]
@@ -50,6 +51,9 @@ def _forms(exact: Schema, sections: Schema) -> list[Schema]:
         return _forms(sections[exact["$ref"].rpartition("/")[2]], sections)
     if "anyOf" in exact:
         return [form for option in exact["anyOf"] if option != _NULL for form in _forms(option, sections)]
+    if exact.get("title") == Reward.__name__:  # A reward may be only its name, or a mapping from names to weights.
+        weights = {"type": "object", "additionalProperties": {"anyOf": _forms({"type": "number"}, sections)}}
+        return [{"type": "string"}, _section(exact, sections), weights]
     if "properties" in exact:
         return [_section(exact, sections)]
     kind, plain = (
