@@ -51,7 +51,7 @@ def _forms(exact: Schema, sections: Schema) -> list[Schema]:
         return _forms(sections[exact["$ref"].rpartition("/")[2]], sections)
     if "anyOf" in exact:
         return [form for option in exact["anyOf"] if option != _NULL for form in _forms(option, sections)]
-    if exact.get("title") == Reward.__name__:  # A reward may be only its name, or a mapping from names to weights.
+    if exact is sections.get(Reward.__name__):  # A reward may be only its name, or a mapping from names to weights.
         weights = {"type": "object", "additionalProperties": {"anyOf": _forms({"type": "number"}, sections)}}
         return [{"type": "string"}, _section(exact, sections), weights]
     if "properties" in exact:
