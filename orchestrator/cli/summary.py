@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from textwrap import shorten
 
 import typer
 
@@ -114,12 +113,12 @@ def show_status(store: Store, status: Status) -> None:
 
 def _show_samples(store: Store, status: Status) -> None:
     """Shows one answer from the first step, and one from the latest step that has stored some."""
-    from orchestrator.evaluation.samples import read_samples  # The data package is slow to import.
+    from orchestrator.evaluation.samples import read_samples, shortened  # The data package is slow to import.
 
     for stored in read_samples(store, status.state.run, max(1, status.state.step), most=2):
         sample = stored.samples[0]
         prompt, answer = (
-            shorten(strip_control_codes(text), _SAMPLE_CHARS, placeholder=" ...")
+            shortened(" ".join(strip_control_codes(text).split()), _SAMPLE_CHARS)
             for text in (sample.prompt, sample.answer)
         )
         reward = "" if sample.reward is None else f" (reward {sample.reward:.3g})"

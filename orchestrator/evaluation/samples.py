@@ -38,8 +38,8 @@ def keeps_samples(step: int) -> bool:
     return step // (step & -step) <= 3
 
 
-def shortened(text: str) -> str:
-    return text if len(text) <= _MAX_CHARS else f"{text[: _MAX_CHARS // 2]} ... {text[-_MAX_CHARS // 2 :]}"
+def shortened(text: str, max_chars: int = _MAX_CHARS) -> str:
+    return text if len(text) <= max_chars else f"{text[: max_chars // 2]} ... {text[-max_chars // 2 :]}"
 
 
 def write_samples(store: Store, spec: RunSpec, samples: Samples) -> None:

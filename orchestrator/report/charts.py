@@ -19,6 +19,7 @@ COLOURS = 6  # report.css defines this many colours, as the classes c0 to c5.
 _TIME_UNITS = ((4 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
 
 _TITLES = {
+    "loss": "Loss",
     "answer_tokens": "Answer length, tokens",
     "cut_off_share": "Share of answers cut off",
     "varied_share": "Share of prompts whose rewards differ",
@@ -204,11 +205,15 @@ def detail_charts(facts: RunFacts) -> Iterator[Chart]:
 
 def _other_charts(facts: RunFacts) -> Iterator[Chart]:
     """Yields a chart of each further metric, such as a script's own, with its held-out values if it has some."""
-    for name, columns in facts.others.items():
-        is_drawn_elsewhere = name == "reward" or (name.startswith("eval_") and name[5:] in facts.others)
+    others, metrics = facts.others, facts.metrics
+    if metrics and "reward" in others and not facts.status.spec.recipe.training.objective.has_reward:
+        # A script's reward has taken the main chart, and its loss may mean something too.
+        others = {"loss": (metrics.step, metrics.loss), "eval_loss": (metrics.step, metrics.eval_loss), **others}
+    for name, columns in others.items():
+        is_drawn_elsewhere = name == "reward" or (name.startswith("eval_") and name[5:] in others)
         if is_drawn_elsewhere or not (series := downsample(*columns)):
             continue
-        evals = downsample(*facts.others.get(f"eval_{name}", (series.x[:0], series.mean[:0])))
+        evals = downsample(*others.get(f"eval_{name}", (series.x[:0], series.mean[:0])))
         plot = Plot(_step_axis(facts), scale_around(np.r_[series.low, series.high, evals.mean], short_number))
         plot.series("main", series, "training" * bool(evals))
         if len(series) == 1:

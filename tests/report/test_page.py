@@ -7,6 +7,7 @@ from html import unescape
 import numpy as np
 import pytest
 
+from orchestrator.evaluation.samples import Sample, Samples
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.report.charts import spend_over_time
@@ -193,3 +194,20 @@ def test_a_scripts_own_metrics_are_charted_with_their_names_as_text(folder, tmp_
     html = page(folder, tmp_path)
     assert html.count("<h2>&lt;b&gt;bleu&lt;/b&gt;</h2>") == 1 and "<b>bleu" not in html and "entropy" not in html
     assert "step 10: 1" in html
+
+
+def test_a_script_that_reports_a_reward_keeps_its_loss_chart(folder, tmp_path):
+    write_run(folder, steps=10)
+    writer = MetricsWriter(folder, RunKeys("run").attempt(attempt_ids(folder, "run")[-1]))
+    writer.add(10, START, {"reward": 0.75})
+    writer.flush()
+    html = page(folder, tmp_path)
+    assert html.count("<h2>Reward</h2>") == html.count("<h2>Loss</h2>") == 1
+
+
+def test_status_shows_both_ends_of_a_long_sample_without_spaces(folder):
+    write_run(folder, steps=10, objective="grpo", grpo={"reward": "number"})
+    sample = Sample(prompt="始" + "問" * 300, answer="答" * 300 + "終")
+    codec.write(folder, f"{RunKeys('run').samples}{1:010d}.json", Samples(step=1, samples=(sample,)))
+    shown = "".join(orch("status", "run", "--store", folder.url).stdout.split())
+    assert f"始{'問' * 79}..." in shown and f"...{'答' * 79}終" in shown
