@@ -208,7 +208,8 @@ def _other_charts(facts: RunFacts) -> Iterator[Chart]:
     others, metrics = facts.others, facts.metrics
     if metrics and "reward" in others and not facts.status.spec.recipe.training.objective.has_reward:
         # A script's reward has taken the main chart, and its loss may mean something too.
-        others = {"loss": (metrics.step, metrics.loss), "eval_loss": (metrics.step, metrics.eval_loss), **others}
+        steps = metrics.step.astype(np.float64)
+        others = {"loss": (steps, metrics.loss), "eval_loss": (steps, metrics.eval_loss), **others}
     for name, columns in others.items():
         is_drawn_elsewhere = name == "reward" or (name.startswith("eval_") and name[5:] in others)
         if is_drawn_elsewhere or not (series := downsample(*columns)):
