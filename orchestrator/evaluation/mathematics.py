@@ -40,15 +40,25 @@ _FRACTIONS = "\u00bc-\u00be\u2150-\u215f\u2189"
 # A one-character fraction is set off by a space, or "1" and a half would become 11/2. A minus sign stays attached.
 _BEFORE_FRACTION = re.compile(rf"(?<![-\u2013\u2212\uff0d])(?=[{_FRACTIONS}])")
 _SIGNS = str.maketrans("\u2013\u2212\uff0d\u2044\uff0f\uff0e\u066b\u066c\uff05", "---//..,%")
+# This matches a number like 4,5 or 1.234,56. A comma before three digits is taken to separate thousands.
+_DECIMAL_COMMA = re.compile(
+    r"(?<![\d.,])(?P<whole>\d{1,3}(?:[. \u00a0\u2009\u202f]\d{3}){1,9}|\d+),(?P<decimals>\d\d?|\d{4,})(?![.,]?\d)"
+)
+_SPREADSHEET_ERROR = re.compile(r"#DIV/0!|Err:\d{3}")  # The other errors have no digits.
 _MAX_CHARS = 1000  # A longer number or formula is not read.
 _TIMEOUT_S = 5
 
 
 def same_value(answer: str, reference: str) -> bool | None:
     """Returns whether the two texts end on the same value, or None if the reference has no number or formula."""
-    if not (wanted := _values(reference)):
+    if _SPREADSHEET_ERROR.fullmatch(reference.strip()) or not (wanted := _values(reference)):
         return None
     given = _values(answer)
+    rest, n_numbers = _DECIMAL_COMMA.subn("", reference)
+    if n_numbers == 1 and not re.search(r"[\d\\()\[\]{}]", rest):
+        # The reference's only number has a decimal comma. With no words around it, 1,2 may also be a list.
+        is_same_list = not isinstance(wanted[0], Fraction) and any(_are_equal(wanted[0], value) for value in given)
+        return is_same_list or same_value(_with_decimal_points(answer), _with_decimal_points(reference))
     if len(wanted) == len(given) == 2:  # Both are percentages.
         wanted, given = wanted[:1], given[:1]
     return any(_are_equal(expected, actual) for expected in wanted for actual in given)
@@ -81,6 +91,10 @@ def _values(text: str) -> tuple[Any, ...]:
     )
     # A lone letter after the number, as in "4 values of $x$", is not the answer.
     return values if values and not (number and _is_symbol(values[0])) else _number_values(number) if number else ()
+
+
+def _with_decimal_points(text: str) -> str:
+    return _DECIMAL_COMMA.sub(lambda match: re.sub(r"\D", "", match["whole"]) + "." + match["decimals"], text)
 
 
 def _in_ascii(text: str) -> str:
