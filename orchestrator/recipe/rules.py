@@ -40,10 +40,11 @@ def cross_check(settings: Mapping[str, Any]) -> Iterator[Problem]:
                 yield (key,), f"{key} applies only to a recipe with a command or a reward function."
     if (get("data") or not get("command")) and not (get("data.path") or get("data.mix")):
         yield ("data",), "data.path is missing. Give a file, a folder, an s3:// address or a hub id."
-    objective = OBJECTIVES.get(str(get("objective")).strip().lower(), SFT)
-    if isinstance(get("data"), Mapping):
-        yield from _check_sources(get("data"), objective)
-    yield from _check_objective(get, objective)
+    # An unknown objective has an error of its own, and the keys that go with it cannot be judged.
+    if objective := OBJECTIVES.get(str(get("objective") or SFT.name).strip().lower()):
+        if isinstance(get("data"), Mapping):
+            yield from _check_sources(get("data"), objective)
+        yield from _check_objective(get, objective)
     if get("eval") and not (get("eval.path") or get("eval.tasks")):
         yield ("eval",), "eval needs eval.path, a file of prompts, or eval.tasks."
     yield from _check_length(get)

@@ -190,6 +190,12 @@ def test_a_recipes_mistakes_are_named(tiny_recipe, sets, message):
         load_recipe(tiny_recipe, sets.split())
 
 
+def test_a_mistyped_objective_is_the_only_mistake_named(tiny_recipe):
+    with pytest.raises(InputError, match=r"Did you mean grpo\?$") as caught:
+        load_recipe(tiny_recipe, ["objective=grop", "grpo.reward=exact"])
+    assert "applies only" not in str(caught.value)
+
+
 def test_an_evaluation_judges_as_the_training_did_unless_told_otherwise(grpo):
     sets = "grpo.reward=number", "grpo.max_new_tokens=900", "eval.path=sums.jsonl"
     assert (grpo("", *sets).eval.metric, grpo("", *sets).eval.max_new_tokens) == ("number", 900)
