@@ -113,6 +113,13 @@ def test_the_command_shows_what_is_trained(tiny_recipe):
     assert "nothing.csv" in orch_json("data", tiny_recipe, "--set", "data.path=nothing.csv", code=2)["error"]
 
 
+def test_characters_that_the_terminal_lacks_are_shown_as_escapes(tiny_recipe, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Caf\u00e9?", "completion": "Yes."}))
+    program = [sys.executable, "-m", "orchestrator"]
+    shown = orch("data", tiny_recipe, "--set", f"data.path={rows}", env={"PYTHONIOENCODING": "ascii"}, program=program)
+    assert r"Caf\xe9?" in shown.stdout
+
+
 def test_neither_torch_nor_transformers_is_imported(tiny_recipe):
     script = (
         "import sys; from orchestrator.data.preparation import prepare;"

@@ -71,7 +71,8 @@ def _become(request, streams, proxy):
         os.dup2(stream, number)
         os.close(stream)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    sys.stdout.reconfigure(line_buffering="-u" in request["flags"] or os.isatty(1))
+    buffering = 1 if "-u" in request["flags"] else -1
+    sys.stdout = open(1, "w", buffering, errors=sys.stdout.errors, closefd=False)  # noqa: SIM115
     os.chdir(request["cwd"])
     os.umask(request["umask"])
     os.environ.clear()
