@@ -2,7 +2,6 @@
 
 import errno
 import importlib
-import io
 import sys
 from typing import Annotated
 
@@ -54,7 +53,7 @@ def _run() -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if hasattr(sys.stdout, "reconfigure"):  # The stream is None if it was closed.
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack a user's characters.
     try:
         _run()
