@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 
 from orchestrator.data.formats.plain import lines_as_rows
 from orchestrator.data.formats.row import Row
+from orchestrator.data.images.loading import image_key
 from orchestrator.data.rows.parse import Skipped, parse_row, row_key
 from orchestrator.data.rows.prompts import parse_prompt, prompt_shape
 from orchestrator.data.rows.shapes import shape_of
+from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.sources import Feed, held_out_files
 from orchestrator.data.tokenizing.stream import GOLDEN_RATIO, rows_of, with_row_counts
 from orchestrator.messages.errors import InputError
-from orchestrator.recipe.schema import MAX_EVAL_ROWS, DataSource, Eval
+from orchestrator.recipe.schema import IMAGE_KEYS, MAX_EVAL_ROWS, DataSource, Eval
 from orchestrator.recipe.training import SFT, Objective
 
 _MAX_REMEMBERED_KEYS = 200_000
@@ -29,7 +31,7 @@ _MAX_REMEMBERED_KEYS = 200_000
 def eval_source(settings: Eval) -> DataSource:
     """Returns the recipe's `eval` section as a data source, so that its files are read as training data is."""
     assert settings.path
-    columns = settings.model_dump(include={"prompt", "completion", "subset"})
+    columns = settings.model_dump(include={"prompt", "completion", "subset", *IMAGE_KEYS})
     return DataSource(path=settings.path, eval_path=settings.path, eval_split=settings.split, **columns)
 
 
@@ -81,7 +83,9 @@ def _key_of(row: Row, source: DataSource, objective: Objective) -> int:
     """Returns the key that the row would have in training. Where answers are sampled, that is its prompt's."""
     if objective.samples_answers:
         return row_key(parse_prompt(row, source, prompt_shape(row, source), lambda remark: None).conversation)
-    return row_key(parse_row(row, shape_of(row, source), lambda remark: None))
+    content = parse_row(row, shape_of(row, source), lambda remark: None)
+    images = content.images if isinstance(content, Conversation) else ()
+    return row_key(content, [image_key(image, row.where) for image in images])
 
 
 class HoldOut:

@@ -43,7 +43,7 @@ def _advice(inputs: Inputs) -> str:
         return ""
     estimate = estimate_size(inputs.with_derived_settings().data, inputs.feeds, inputs.tokenizer, inputs.objective)
     seconds = max(estimate.core_s / usable_cores(), estimate.remote_bytes / _DOWNLOAD_BYTES_PER_S)
-    if seconds < ADVISE_REMOTE_FROM_S:
+    if seconds < ADVISE_REMOTE_FROM_S or estimate.has_image_files:
         return ""
     download = f" and download {size(estimate.remote_bytes)}" if estimate.remote_bytes else ""
     return (

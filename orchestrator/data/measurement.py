@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from orchestrator.data.formats import format_by_name
 from orchestrator.data.formats.row import Passage, Row
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.build import MAX_UNPLACED_SHARE, Progress
+from orchestrator.data.prepared.image_packs import count_images
 from orchestrator.data.prepared.packing import pack_lengths
 from orchestrator.data.rows.multiple_choice import rewrite_multiple_choice
 from orchestrator.data.rows.parse import Skipped, parse_row
@@ -29,12 +30,14 @@ from orchestrator.defaults.sequences import USUAL_SEQ_LEN, Lengths, Room, loses_
 from orchestrator.files.base import InputFile
 from orchestrator.files.folder import LocalFile
 from orchestrator.messages.errors import InputError
+from orchestrator.models.images import Cost
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import SFT, Objective
-from orchestrator.runs.records.training_inputs import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo, ImageCounts
 from orchestrator.system.threads import in_parallel
 
 TOKENS_PER_CORE_S = 500_000  # One core prepares this many tokens a second. See docs/benchmarks.md.
+IMAGE_BYTES_PER_CORE_S = 10_000_000  # One core checks and stores about this much of photographs in a second.
 _SAMPLE_FRACTIONS = [0.0, 0.5, 1.0]  # Samples are taken at these fractions of the way through the data.
 _MIN_ERROR = 0.05  # Every estimate is given at least this relative error.
 # Without a tokenizer, the ratio of English text is assumed, with this further relative error.
@@ -56,6 +59,7 @@ class DataSize:
     sampled_rows: int
     problem: str = ""  # This says why, judging by the sample, a launch would be refused.
     too_long: str = ""  # This counts the sampled rows that were cut or dropped, if they are too many.
+    has_image_files: bool = False  # Some images are files of their own, on this computer or in a bucket.
 
 
 class _SampleCounts(NamedTuple):
@@ -69,6 +73,9 @@ class _SampleCounts(NamedTuple):
     unplaced: int = 0  # The chat template cannot hold this many of the rows.
     too_long: int = 0
     side_lengths: Sequence[int] = ()  # Here each side of a pair counts by itself. A text file has none.
+    images: Sequence[Sequence[Cost]] = ()  # This is empty, or has the costs of the images for each of `lengths`.
+    image_bytes: int = 0
+    has_image_files: bool = False
 
 
 class _Estimate(NamedTuple):
@@ -85,6 +92,7 @@ class _Estimate(NamedTuple):
     unplaced: float = 0  # This count and the next are of the sampled rows, and are not scaled.
     too_long: float = 0
     examples: float = 0
+    image_scale: float = 0  # The files have this many times the images of their samples.
 
 
 class _Layout(NamedTuple):
@@ -100,16 +108,14 @@ def estimate_size(
 ) -> DataSize:
     """Estimates the data's size from its files' sizes and a few samples. Raises the errors of the sampled rows."""
     assert data.seq_len
-    encoder = encoder_for(tokenizer, data.seq_len, objective) if tokenizer else None
+    encoder = encoder_for(tokenizer, data.seq_len, objective).for_measuring() if tokenizer else None
     if not (objective.imitates or encoder):
         raise InputError(f"Data for {objective.name} can be measured only with the tokenizer.")
     train_share, layout = 1 - data.eval_fraction, _Layout(objective.sides * data.seq_len, bool(data.pack), encoder)
 
-    def total(parts: Sequence[tuple[list[InputFile], DataSource]]) -> _Estimate:
-        return _sum([amount for files, source in parts for amount, _ in _estimate_by_kind(files, source, layout)])
-
-    train = total([(feed.train, feed.source) for feed in feeds])
-    held_out = total([(feed.held_out, feed.held_out_source) for feed in feeds])
+    of_train = [part for feed in feeds for part in _estimate_by_kind(feed.train, feed.source, layout)]
+    of_held_out = [part for feed in feeds for part in _estimate_by_kind(feed.held_out, feed.held_out_source, layout)]
+    train, held_out = (_sum([amount for amount, _ in parts]) for parts in (of_train, of_held_out))
     if not (train.tokens if objective.samples_answers else train.trained_tokens):
         raise InputError(
             f"{feeds[0].source.path}: none of the {train.sampled_rows:,} rows that were tried can be trained."
@@ -125,6 +131,7 @@ def estimate_size(
         eval_sequences=math.ceil(train.sequences * data.eval_fraction + held_out.sequences),
         seq_len=layout.seq_len,
         examples=math.ceil(train.examples * train_share),
+        images=_estimate_images(of_train, layout, train_share),
     )
     error = 1 + train.error / train.tokens + (0.0 if tokenizer else _CHARS_ERROR)
     remote_bytes, core_s = round(train.remote_bytes + held_out.remote_bytes), train.core_s + held_out.core_s
@@ -137,7 +144,26 @@ def estimate_size(
     overlong_rows = f"{too_long:,} of the {sampled_rows:,} rows that were tried" * loses_too_much(
         too_long, sampled_rows
     )
-    return DataSize(info, 1 / error, error, remote_bytes, core_s, sampled_rows, problem * is_lossy, overlong_rows)
+    has_image_files = any(sample.has_image_files for _, samples in (*of_train, *of_held_out) for sample in samples)
+    problems = problem * is_lossy, overlong_rows
+    return DataSize(info, 1 / error, error, remote_bytes, core_s, sampled_rows, *problems, has_image_files)
+
+
+def _estimate_images(
+    parts: Sequence[tuple[_Estimate, list[_SampleCounts]]], layout: _Layout, train_share: float
+) -> ImageCounts | None:
+    """Scales the samples' images up to their files. A packed sequence is taken to be as full of them as any example."""
+    totals, largest = Counter[str](), ImageCounts()
+    for amount, sample in ((amount, sample) for amount, samples in parts for sample in samples if sample.images):
+        counts = ImageCounts(stored=sum(map(len, sample.images)), stored_bytes=sample.image_bytes)
+        for costs, length in zip(sample.images, sample.lengths, strict=True):
+            counts = count_images(counts, costs, is_trained=True)
+            largest = count_images(
+                largest, [*costs] * (layout.seq_len // length if layout.pack else 1), is_trained=False
+            )
+        for name, value in counts.model_dump(exclude={"most_patches", "most_patches_in_sequence"}).items():
+            totals[name] += math.ceil(value * amount.image_scale * train_share)
+    return largest.replace(**totals) if totals else None
 
 
 def sample_lengths(feeds: Sequence[Feed], encoder: Encoder, piece_len: int) -> Lengths:
@@ -212,11 +238,13 @@ def _estimate_files(
         sequences=scale * (_packed_sequences(lengths, layout.seq_len) if layout.pack else len(lengths)),
         error=error * tokens,
         remote_bytes=0 if isinstance(files[0], LocalFile) else scale * sampled_bytes,
-        core_s=tokens / TOKENS_PER_CORE_S / (20 if samples[0].is_tokens else 1),
+        core_s=tokens / TOKENS_PER_CORE_S / (20 if samples[0].is_tokens else 1)
+        + scale * sum(sample.image_bytes for sample in samples) / IMAGE_BYTES_PER_CORE_S,
         sampled_rows=rows,
         unplaced=sum(sample.unplaced for sample in samples),
         too_long=sum(sample.too_long for sample in samples),
         examples=scale * len(lengths),
+        image_scale=scale,
     )
     return amount, samples
 
@@ -253,8 +281,14 @@ def _count_sample(sample: RowSample, source: DataSource, seq_len: int, encoder: 
     )
     lengths = [len(example) for example in chunk.examples(encoder.sides)]
     lost_rows = chunk.tally.unplaced, chunk.tally.too_long + chunk.tally.truncated
-    return _SampleCounts(
+    counts = _SampleCounts(
         lengths, int(trained), sample.rows, sample.file_bytes, is_tokens, *lost_rows, chunk.lengths.tolist()
+    )
+    rows_images = (chain(*chunk.images[at : at + encoder.sides]) for at in range(0, len(chunk.images), encoder.sides))
+    return counts._replace(
+        images=[[encoder.images.layout.cost(image.size) for image in images] for images in rows_images],
+        image_bytes=sum({image.key: len(image.content) for image in chain(*chunk.images)}.values()),
+        has_image_files=bool(chunk.tally.image_folders),
     )
 
 
@@ -303,14 +337,20 @@ def measure_lengths(
     Every row of small data is measured. Of large data only a sample is, unless `measure_all` is given.
     """
     _ = tokenizer.size  # This reports a broken tokenizer before any row can be blamed.
-    encoder, piece_len = encoder_for(tokenizer, room.example, objective, room.text), min(room.text, USUAL_SEQ_LEN)
+    encoder = encoder_for(tokenizer, room.example, objective, room.text).for_measuring()
+    piece_len = min(room.text, USUAL_SEQ_LEN)
     # A sweep's trial on `data.sample_rows` must get the settings that all of the data would.
     feeds = [feed._replace(source=feed.source.model_copy(update={"sample_rows": None})) for feed in feeds]
     large_feeds = [feed for feed in feeds if not 0 < (feed.source.max_rows or 0) <= _MEASURE_ALL_UP_TO_ROWS]
     files = [file for feed in large_feeds for file in (*feed.train, *feed.held_out)]
-    if measure_all or sum(in_parallel(lambda file: file.size(), files)) <= MEASURE_ALL_UP_TO_BYTES:
-        return _lengths_of_every_row(feeds, encoder, piece_len, progress)
-    return sample_lengths(feeds, encoder, piece_len)
+    n_bytes = sum(in_parallel(lambda file: file.size(), files))
+    if not measure_all and n_bytes > MEASURE_ALL_UP_TO_BYTES:
+        lengths = sample_lengths(feeds, encoder, piece_len)
+        # Files that are large only for their images are quick to measure.
+        is_small = lengths.examples <= _MEASURE_ALL_UP_TO_ROWS and all(isinstance(file, LocalFile) for file in files)
+        if not (is_small and encoder.images.has_loaded):
+            return lengths
+    return _lengths_of_every_row(feeds, encoder, piece_len, progress)
 
 
 def _lengths_of_every_row(feeds: Sequence[Feed], encoder: Encoder, piece_len: int, progress: Progress) -> Lengths:

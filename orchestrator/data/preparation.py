@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from orchestrator import __version__
 from orchestrator.data.hold_out import EvalRows
+from orchestrator.data.images.fetching import folder_version
 from orchestrator.data.measurement import measure_lengths
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.build import Progress, build
 from orchestrator.data.prepared.repair import repair
 from orchestrator.data.prepared.summary import Summary
-from orchestrator.data.sources import Feed, find_feeds
+from orchestrator.data.sources import UNUSED_IMAGES, Feed, find_feeds
 from orchestrator.data.tokenizing.stream import ChunkCache
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, load_tokenizer
 from orchestrator.defaults.model import sequence_room
@@ -37,7 +38,7 @@ from orchestrator.system.cache import cache_dir
 
 _ABANDONED_S = 2 * 86400  # A scratch folder of this age was left by a process that was killed.
 # The code of these packages decides what is prepared, so it is part of the cache key.
-_HASHED_PACKAGES = ("data", "defaults", "files", "text", "recipe")
+_HASHED_PACKAGES = ("data", "defaults", "files", "models", "text", "recipe")
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Inputs(NamedTuple):
                 _settings_without_revisions(self.data),
                 self.notes,
                 self.tokenizer.recipe_templates,
+                None if isinstance(self.tokenizer.image_processor, str) else self.tokenizer.image_processor,
                 self.objective.name,
                 self.objective.keeps_columns,
             ),
@@ -152,11 +154,12 @@ def prepare(recipe: Recipe, progress: Progress | None = None) -> Prepared:
 
 
 def find_cached(recipe: Recipe, key: str) -> Prepared | None:
-    """Returns the cached preparation under `key` if all its files are intact, and records it as the recipe's last."""
+    """Returns the cached preparation under `key` if it is intact and its images are unchanged, and records it."""
     cache = cache_dir("data")
     with suppress(OrchError):
         summary = codec.read(open_store(str(cache)), f"inputs/{key}.json", Summary)
-        if _is_intact(cache / summary.info.fingerprint, summary):
+        is_current = all(folder_version(folder) == version for folder, version in summary.image_folders.items())
+        if is_current and _is_intact(cache / summary.info.fingerprint, summary):
             record_last_prepared(recipe, summary.info)
             return Prepared(cache / summary.info.fingerprint, summary)
     return None
@@ -166,9 +169,10 @@ def build_shards(inputs: Inputs, folder: Path, progress: Progress, chunk_cache: 
     """Writes the shards into `folder`. The inputs must have their derived settings."""
     arguments = inputs.feeds, inputs.tokenizer, inputs.data, inputs.objective
     summary = build(*arguments, folder, progress, chunk_cache, inputs.evaluated.keys)
+    notes = (note for note in inputs.notes if not (summary.info.images and note.startswith(UNUSED_IMAGES)))
     return summary.replace(
         info=summary.info.replace(derived=inputs.derived, removed=summary.info.removed + inputs.evaluated.rows),
-        notes=(*dict.fromkeys(inputs.notes), *summary.notes),
+        notes=(*dict.fromkeys(notes), *summary.notes),
         problem=summary.problem or inputs.length_refusal(summary.too_long),
     )
 

@@ -3,6 +3,7 @@
 The machine stores each file's tokens as it finishes the file, so losing the machine loses little work.
 """
 
+import io
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 import zstandard
 
 from orchestrator.data.hold_out import EvalRows
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.mixing import source_names
 from orchestrator.data.preparation import Inputs, Prepared, build_shards, upload
 from orchestrator.data.prepared import shards
@@ -30,6 +32,7 @@ from orchestrator.defaults.sequences import Room
 from orchestrator.files.base import InputFile
 from orchestrator.files.folder import LocalFile
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.models.images import Size
 from orchestrator.recipe.schema import Data, DataSource
 from orchestrator.recipe.training import OBJECTIVES, ObjectiveName
 from orchestrator.runs import shared_folders
@@ -38,7 +41,7 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import WantedData, wanted_data_key
 from orchestrator.runs.records.spec import RunSpec
-from orchestrator.runs.records.training_inputs import DerivedSetting
+from orchestrator.runs.records.training_inputs import DerivedSetting, ImageProcessor
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import files_in
 from orchestrator.system.cache import cache_dir, replace_text
@@ -69,6 +72,7 @@ class PreparationRequest(codec.Record):
     room: Room | None = None
     evaluated: EvalRows = EvalRows()
     derived: tuple[DerivedSetting, ...] = ()
+    image_processor: ImageProcessor | str = "the model reads only text"
 
 
 def run_name(key: str) -> str:
@@ -105,6 +109,7 @@ def folders_to_upload(inputs: Inputs, key: str) -> Folders:
         room=inputs.room,
         evaluated=inputs.evaluated,
         derived=inputs.derived,
+        image_processor=tokenizer.image_processor,
     )
     replace_text(workdir / REQUEST_FILE, codec.encode(request).decode())
     for name, content in tokenizer.files.items():
@@ -129,7 +134,9 @@ def inputs_from_uploads(uploads: Mapping[str, Path]) -> Inputs:
         raise InputError("The data has changed since this preparation began. Run `orch data RECIPE --remote` again.")
     for index, (name, source) in enumerate(zip(source_names(request.data), request.data.sources, strict=True)):
         feeds[index] = feeds[index]._replace(name=name, source=source)  # Messages use the paths that the user gave.
-    tokenizer = ModelTokenizer(request.tokenizer, files, data.add_tokens, request.recipe_templates)
+    tokenizer = ModelTokenizer(
+        request.tokenizer, files, data.add_tokens, request.recipe_templates, request.image_processor
+    )
     objective = replace(OBJECTIVES[request.objective], keeps_columns=request.keeps_columns)
     other_fields = objective, request.room, request.evaluated, request.derived
     return Inputs(request.data, feeds, tokenizer, list(request.notes), *other_fields)
@@ -204,6 +211,7 @@ class StoredParts:
 
     The chunks of one source file make a part. A part is one object, so it is stored whole or not at all. It is a series
     of frames, each a 4-byte length and then zstd, with a checksum, over a line of JSON and a chunk's four arrays.
+    A chunk's images follow its line of JSON.
     """
 
     def __init__(
@@ -287,16 +295,27 @@ class StoredParts:
 
 def _encode_chunk(chunk: Chunk) -> bytes:
     attachments = [attachment.decode() for attachment in chunk.attachments]
-    header = json.dumps([len(chunk.lengths), asdict(chunk.tally), *attachments], default=sorted).encode()
+    images = [[(image.key, *image.size, len(image.content)) for image in shown] for shown in chunk.images]
+    fields = asdict(chunk.tally) | ({"images": images} if images else {})
+    header = json.dumps([len(chunk.lengths), fields, *attachments], default=sorted).encode()
+    contents = (image.content for shown in chunk.images for image in shown)
     arrays = chunk.keys.astype("<u8"), chunk.lengths.astype("<u4"), chunk.flagged_tokens.astype("<u4"), chunk.starts_row
-    return b"".join([header, b"\n", *(array.tobytes() for array in arrays)])
+    return b"".join([header, b"\n", *contents, *(array.tobytes() for array in arrays)])
 
 
 def _decode_chunk(frame: bytes) -> Chunk:
     header, _, body = frame.partition(b"\n")
     count, fields, *attachments = json.loads(header)
+    stream = io.BytesIO(body)
+    images = [
+        tuple(LoadedImage(key, Size(width, height), stream.read(n_bytes)) for key, width, height, n_bytes in shown)
+        for shown in fields.pop("images", ())
+    ]
+    body = stream.read()
     counted = {sentence: Occurrences(**counts) for sentence, counts in fields["counted"].items()}
-    tally = Tally(**fields | {"stop_tokens": set(fields["stop_tokens"]), "counted": counted})
+    sets = {name: set(fields.get(name, ())) for name in ("stop_tokens", "image_folders")}
+    tally = Tally(**fields | sets | {"counted": counted})
     keys, starts_row = np.frombuffer(body, "<u8", count), np.frombuffer(body, np.bool_, count, len(body) - count)
     numbers = np.frombuffer(body, "<u4", (len(body) - 9 * count) // 4, keys.nbytes)
-    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally, [text.encode() for text in attachments])
+    attachments = [text.encode() for text in attachments]
+    return Chunk(numbers[count:], numbers[:count], starts_row, keys, tally, attachments, images)

@@ -35,7 +35,8 @@ def view_row(recipe: Recipe, place: str) -> RowView:
     assert seq_len
     chunk = encoder_for(inputs.tokenizer, seq_len, inputs.objective).rows([row], source)
     notes = chunk.tally.notes(file_names(inputs.feeds))
-    return RowView(row.where, [decode_example(example, inputs.tokenizer) for example in chunk.examples()], notes)
+    examples = [decode_example(example, inputs.tokenizer, images) for example, images in chunk.with_images()]
+    return RowView(row.where, examples, notes)
 
 
 def _row_by_number(inputs: Inputs, number: int) -> tuple[Row, DataSource]:

@@ -58,7 +58,9 @@ def _sample_parquet(stream: Any, name: str, size: int, places: list[float]) -> I
         n_bytes = 0
         for row in arrow.read_parquet(stream, Expansion(name, size), [group]):
             items.append(row)
-            if (n_bytes := n_bytes + len(pickle.dumps(row))) > 2 * _SAMPLE_BYTES or len(items) == _MAX_SAMPLE_ROWS:
+            n_bytes += len(pickle.dumps(row))
+            most_bytes = 2 * _SAMPLE_BYTES if len(items) >= _ENOUGH_ROWS else 64 * _SAMPLE_BYTES
+            if n_bytes > most_bytes or len(items) == _MAX_SAMPLE_ROWS:
                 break
         if items:
             yield RowSample(items, len(items), size * len(items) / rows)

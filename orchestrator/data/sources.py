@@ -4,11 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from orchestrator.data.formats import format_by_name
 from orchestrator.data.mixing import EVAL_PATH, source_names
+from orchestrator.data.rows.images import IMAGE_SUFFIX
 from orchestrator.data.splits import ambiguity_warnings, split_of, words_of
 from orchestrator.files.base import InputFile
 from orchestrator.files.bucket import in_bucket
@@ -22,6 +24,8 @@ from orchestrator.recipe.schema import Data, DataSource
 _METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|copying|dataset_infos?|dataset_dict)(\.\w+)?|cache-\w+\.arrow", re.IGNORECASE
 )
+_IMAGE_FILE = re.compile(rf"{IMAGE_SUFFIX}\Z", re.IGNORECASE)
+UNUSED_IMAGES = "Left out, as no row names an image"  # This note is dropped once a row does.
 _FOR_EVALUATION = ""  # As the name of a split, this stands for whichever split is meant for evaluation.
 _FORMAT_NAMES = "JSONL, JSON, CSV, TSV, Parquet, Arrow, Excel or text"
 
@@ -52,7 +56,7 @@ def find_feeds(data: Data, note: Note) -> list[Feed]:
         raise InputError("data.path is missing. Give a file, a folder, an s3:// address or a hub id.")
     named = list(zip(source_names(data), data.sources, strict=True))
     if data.mix and data.eval_path:
-        eval_settings = data.model_dump(include={"eval_path", "eval_split", "max_rows"})
+        eval_settings = data.model_dump(include={"eval_path", "eval_split", "max_rows"}) | data.image_settings
         named.append((EVAL_PATH, DataSource(path=data.eval_path, **eval_settings)))
     held_out = [held_out_files(source, note) for _, source in named]
     held_out_names = {file.name for files in held_out for file in files}
@@ -153,7 +157,10 @@ def _choose_without_card(names: list[str], data: DataSource, note: Note) -> list
 def _choose_by_name(names: Sequence[str], data: DataSource, note: Note) -> list[str]:
     """Returns the files whose names mark them as part of the wanted subset and split, in sorted order."""
     chosen = _data_file_names(names)
-    if unread := sorted(name for name in names if _may_be_data(name) and not format_by_name(name)):
+    others = sorted(name for name in names if _may_be_data(name) and not format_by_name(name))
+    if images := list(filter(_IMAGE_FILE.search, others)):
+        note(f"{UNUSED_IMAGES}: {list_some(images)}.")
+    if unread := list(filterfalse(_IMAGE_FILE.search, others)):
         note(f"Left out, as they are not {_FORMAT_NAMES}: {list_some(unread)}.")
     if data.subset:
         chosen = [name for name in chosen if data.subset in (*name.split("/")[:-1], PurePosixPath(name).stem)]

@@ -43,6 +43,8 @@ class Tally:
     split: int = 0  # This many conversations became several examples.
     undesirable: int = 0  # This many are labelled false, for KTO.
     stop_tokens: set[int] = field(default_factory=set)
+    # The rows' images were read from these folders, where they may change.
+    image_folders: set[str] = field(default_factory=set)
     shapes: dict[str, None] = field(default_factory=dict)  # These are the names of the rows' shapes.
     unused_columns: dict[str, None] = field(default_factory=dict)
     # These unused columns have content that may matter.
@@ -65,6 +67,11 @@ class Tally:
         self.truncated += 1
         self._count(f"Truncated {_ROWS_PLACEHOLDER}. Raise data.seq_len to train on all of the text.", where)
 
+    def first_place_of(self, clause: str) -> str | None:
+        """Returns the place of the first row that got this remark."""
+        occurrences = self.counted.get(f"In {_ROWS_PLACEHOLDER}, {clause}.")
+        return occurrences.places[0] if occurrences else None
+
     def add(self, other: "Tally") -> None:
         for name in (
             "rows",
@@ -82,6 +89,7 @@ class Tally:
         self.chat |= other.chat
         self.first_refusal = self.first_refusal or other.first_refusal
         self.stop_tokens |= other.stop_tokens
+        self.image_folders |= other.image_folders
         for name in ("shapes", "unused_columns", "ignored_columns"):
             kept = getattr(self, name)
             kept |= dict.fromkeys([key for key in getattr(other, name) if key not in kept][: _MAX_KEPT - len(kept)])

@@ -117,7 +117,7 @@ def encode_prompt(where: str, conversation: Conversation, encoder: Encoder) -> P
     if last.role != "assistant":
         context, last = [*context, last], Turn("assistant", _UNANSWERED)
     turns = [*(turn._replace(trained=False) for turn in context), last._replace(trained=True)]
-    example = encoder.whole_example(where, replace(conversation, turns=turns))
+    example, images = encoder.whole_example(where, replace(conversation, turns=turns))
     trained, tokens = np.flatnonzero(example >= shards.TRAINED_FLAG), (example & shards.TOKEN_MASK).tolist()
     prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
     if last.text == _UNANSWERED:

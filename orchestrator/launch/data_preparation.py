@@ -56,6 +56,11 @@ class RemotePreparation:
         size = estimate_size(inputs.data, inputs.feeds, inputs.tokenizer, inputs.objective)
         if problem := size.problem or inputs.length_refusal(size.too_long):
             raise InputError(problem)
+        if size.has_image_files:
+            raise InputError(
+                "--remote takes images that are within their rows, or on the hub. These are files of their own, which a "
+                "rented machine cannot reach. Leave out --remote."
+            )
         tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
         recipe, folders = self._job_recipe(tokens), remote.folders_to_upload(inputs, self._key)
         self._progress("Checking the set-up")

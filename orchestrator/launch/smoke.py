@@ -15,6 +15,7 @@ _MAX_SEQ_LEN = 512
 _MAX_BATCH = 4
 _MAX_ROWS = 256
 _MAX_NEW_TOKENS = 16
+_MAX_IMAGE_PIXELS = 128 * 128
 SUBSTITUTION_ADVICE = (
     "A smoke test needs the recipe's tokenizer and data. To go on without them, substitute others:\n"
     "  --set tokenizer=HuggingFaceTB/SmolLM2-135M    any hub id or folder\n"
@@ -38,7 +39,7 @@ def shrink_recipe(recipe: Recipe) -> Recipe:
     )
     unset["context_parallel"] = None  # The shrunken model has too few heads to share out.
     batch_size = recipe.train.batch_size and min(recipe.train.batch_size, _MAX_BATCH)
-    recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows)
+    recipe = recipe.changed("data", seq_len=seq_len, max_rows=max_rows, max_image_pixels=_MAX_IMAGE_PIXELS)
     recipe = recipe.changed("train", steps=_STEPS, batch_size=batch_size, attention="auto", compile=False, **unset)
     if recipe.training.objective.samples_answers:  # Random weights end no answer, and get few rewards.
         recipe = recipe.changed(recipe.objective, max_new_tokens=min(recipe.new_tokens, _MAX_NEW_TOKENS))

@@ -79,6 +79,8 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
     # The parent's weights were trained with its scaling, which its base's config lacks.
     context = max(recipe.extend_context or 0, parent_recipe.extend_context or 0) or None
     changes: dict[str, object] = {"tokenizer": tokenizer, "revision": None, "extend_context": context}
+    if recipe.data and not recipe.data.max_image_pixels and (processor := spec.setup.image_processor):
+        recipe = recipe.changed("data", max_image_pixels=processor.max_pixels)
     if result.folder and not parent_recipe.training.adapter:
         return recipe.model_copy(
             update=changes | {"model": location, "start": Start(parent=reference, parent_id=spec.run_uid)}
@@ -108,6 +110,7 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         # Left unset, `experts` would be derived again.
         lora = lora.model_copy(update={"experts": bool(lora.experts)})
         changes["lora"] = _lora_for(recipe, lora, str(recipe.model))
+        recipe = _with_tower_of(parent_recipe, recipe)
     else:
         trained_tokens = {
             *parent_recipe.start.tokens,
@@ -117,6 +120,19 @@ def _from_run(recipe: Recipe, store: Store, result: RunResult) -> Recipe:
         }
         start = Start(weights=reference, tokens=tuple(sorted(trained_tokens)), parent=reference, parent_id=spec.run_uid)
     return recipe.model_copy(update=changes | {"start": start})
+
+
+def _with_tower_of(parent: Recipe, recipe: Recipe) -> Recipe:
+    """Returns the recipe with adapters on the vision tower exactly if the parent has them."""
+    is_frozen = parent.train.freeze_vision_tower
+    if not recipe.training.adapter:  # The parent's adapter is merged, and then any part may learn.
+        return recipe
+    if "freeze_vision_tower" in recipe.train.model_fields_set and recipe.train.freeze_vision_tower != is_frozen:
+        raise InputError(
+            f"This run trains on the adapter of {recipe.model}, whose train.freeze_vision_tower is {is_frozen}. Leave "
+            "that key out, or start from a folder written by `orch export --merge`."
+        )
+    return recipe.changed("train", freeze_vision_tower=is_frozen)
 
 
 def _from_adapter(recipe: Recipe, location: str, revision: str | None, base: str | None) -> Recipe:

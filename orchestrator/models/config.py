@@ -20,6 +20,8 @@ PACKED_ARCHITECTURES = frozenset(
     | {"gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
     | {"llama4", "llama4_text", "mistral", "mistral3", "ministral3"}
     | {"qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
+    | {"qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text", "idefics3", "smolvlm"}
+    | {"qwen3_vl", "qwen3_vl_text", "qwen3_vl_moe", "qwen3_vl_moe_text"}
 )
 _CAPS_ATTENTION_BY_DEFAULT = ("gemma2", "vaultgemma")
 _OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")

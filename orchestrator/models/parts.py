@@ -29,6 +29,11 @@ def is_tower(name: str) -> bool:
     return bool(_TOWER.search(_NUMBERED.split(name, 1)[0]))
 
 
+def is_vision(name: str) -> bool:
+    """Returns whether a name within a model's towers is in the one for images, or in its projector."""
+    return not re.search(r"audio|speech|(^|\.)mtp[._]", name)
+
+
 def is_expert(name: str) -> bool:
     return bool(_EXPERTS.search(name))
 

@@ -42,6 +42,8 @@ class Support:
     # These are the defaults of the text model's settings that the planner reads.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, str] = field(default_factory=dict)  # This maps a usual key to this type's key for it.
+    # These are the defaults of the vision tower's settings and of the image token, for a type that reads images.
+    tower: Mapping[str, Any] = field(default_factory=dict)
     scale: float = 1.0  # This is the size of the type's default model, divided by what Llama's formula gives for it.
     refused: str = ""  # If the type cannot be trained at all, this is the reason.
     fails: Sequence[str] = ()  # The type fails these stages of the conformance test.

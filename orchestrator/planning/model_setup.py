@@ -69,6 +69,13 @@ def decide_setup(recipe: Recipe, data: DataInfo, *, smoke: bool = False) -> tupl
     assert recipe.model and recipe.data
     config = read_config(recipe.model, recipe.revision)
     setup, text_config = basic_setup(recipe, config), text_settings(config)
+    if data.images or recipe.data.max_image_pixels:
+        processor = load_tokenizer(recipe).image_processor
+        setup = setup.replace(
+            has_images=bool(data.images), image_processor=None if isinstance(processor, str) else processor
+        )
+    if not (recipe.train.freeze_vision_tower or data.images or recipe.start.adapter):
+        raise InputError("train.freeze_vision_tower is false, but the data has no images for it to learn from.")
     if recipe.training.from_scratch:
         return setup, []
     _check_targets(recipe, config)

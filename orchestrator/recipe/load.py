@@ -32,10 +32,10 @@ _DATA_FILE = re.compile(
 )
 # The user chooses the keys of these mappings, which may hold dots.
 _FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"))
-_SOURCE_PATH_KEYS = ("path", "eval_path")
+_SOURCE_PATH_KEYS = ("path", "eval_path", "image_folder")
 # These settings hold a local path, a URL or an id on the hub.
 _LOCATIONS: tuple[KeyPath, ...] = (
-    *(("model",), ("tokenizer",), ("start", "adapter"), ("eval", "path")),
+    *(("model",), ("tokenizer",), ("start", "adapter"), ("eval", "path"), ("eval", "image_folder")),
     *(("distill", key) for key in ("teacher", "adapter", "tokenizer")),
     *(("data", key) for key in (*_SOURCE_PATH_KEYS, "chat_template")),
 )
@@ -220,7 +220,7 @@ def _resolve_paths(settings: dict[str, Any], folder: Path | None, set_paths: lis
         is_from_set = path in set_paths or (len(path) > 2 and path[:2] in set_paths)
         paths = _possible_paths(value, folder, is_from_set=is_from_set)
         existing = next(filter(os.path.exists, paths), None)
-        if paths and (existing or path in _FOLDERS or not _may_be_hub_id(value)):
+        if paths and (existing or path in _FOLDERS or path[-1] == "image_folder" or not _may_be_hub_id(value)):
             section[path[-1]] = existing or paths[0]
 
 

@@ -24,6 +24,7 @@ from orchestrator.recipe.training import (
 from orchestrator.recipe.values import (
     Address,
     Choices,
+    Columns,
     CommaSeparated,
     Count,
     Deadline,
@@ -49,6 +50,7 @@ Precision = Literal["fp32", "bf16", "fp16", "fp8"]
 
 MAX_EVAL_ROWS, MAX_EVAL_NEW_TOKENS = 10_000, 32_768
 DEFAULT_ALPHA = 32.0
+IMAGE_KEYS = ("images", "image_folder", "fetch_urls")  # Every section that names rows has these keys.
 
 
 class DataSource(Section):
@@ -68,6 +70,9 @@ class DataSource(Section):
     sample_rows: Annotated[Count | None, DATA] = None
     eval_path: Annotated[Text | None, DATA] = None
     eval_split: Annotated[Text | None, DATA] = None
+    images: Annotated[Columns | None, DATA | IF_SET] = None
+    image_folder: Annotated[Text | None, DATA | IF_SET] = None
+    fetch_urls: Annotated[bool, DATA | IF_SET] = False
 
 
 class Data(Section):
@@ -107,6 +112,19 @@ class Data(Section):
     """A Jinja file, or a model to take the template from. Default: the tokenizer's."""
     add_tokens: Annotated[tuple[Text, ...], CommaSeparated, DATA] = ()
     """Text to become single new tokens, like `["<plan>", "</plan>"]`. Their rows are trained under any method."""
+    images: Annotated[Columns | None, DATA | IF_SET] = None
+    """The columns of images, where they cannot be recognised. `none` leaves every column of images or sound unused."""
+    image_folder: Annotated[Text | None, DATA | IF_SET] = None
+    """The folder that the images' paths start from. Default: that of their row's file, or else `path`."""
+    fetch_urls: Annotated[bool, DATA | IF_SET] = False
+    """Download the images that rows give as URLs."""
+    max_image_pixels: Annotated[Count | None, Field(ge=1024), DATA | SPEED | IF_SET] = None
+    """Larger images are scaled down, also by the export's processor. Default: its own size, or 1,048,576 for Qwen."""
+
+    @property
+    def image_settings(self) -> dict[str, object]:
+        """The settings for images that are given. In a mixture they are the defaults of its entries."""
+        return self.model_dump(include=set(IMAGE_KEYS), exclude_defaults=True)
 
     @property
     def sources(self) -> tuple[DataSource, ...]:
@@ -118,10 +136,11 @@ class Data(Section):
         def lower_limit(source: DataSource, limit: str) -> int | None:
             return min(filter(None, (getattr(source, limit), getattr(self, limit))), default=None)
 
-        limits = "max_rows", "sample_rows"
-        return tuple(
-            source.model_copy(update={limit: lower_limit(source, limit) for limit in limits}) for source in self.mix
-        )
+        def changes(source: DataSource) -> dict[str, object]:
+            own = source.model_dump(include=set(IMAGE_KEYS), exclude_defaults=True)
+            return self.image_settings | own | {key: lower_limit(source, key) for key in ("max_rows", "sample_rows")}
+
+        return tuple(source.model_copy(update=changes(source)) for source in self.mix)
 
     def with_sources(self, change: Callable[[DataSource], dict[str, object]]) -> Self:
         """Returns a copy in which each source has the settings that `change` returns for it."""
@@ -171,6 +190,8 @@ class Train(Section):
     """Evaluations in each pass over the data, where `eval_every_steps` is unset."""
     early_stop: Annotated[Count | None, WORK] = None
     """End after so many evaluations without a lower held-out loss. The result is then the best step."""
+    freeze_vision_tower: Annotated[bool, WEIGHTS | SPEED | IF_SET] = True
+    """`false` trains the vision tower and its projector too, or gives them adapters. `pretrain` always trains them."""
     micro_batch_size: Annotated[Count | None, SPEED] = None
     """Sequences per forward pass on one GPU. Planned unless set."""
     activation_checkpointing: Annotated[bool | None, SPEED] = None
@@ -274,6 +295,12 @@ class Eval(Section):
     """Where an answer is cut off. Under `grpo` and `distill`, this, `metric` and the columns follow the training."""
     tasks: Annotated[tuple[Text, ...], CommaSeparated, TUNING | MACHINE] = ()
     """Benchmarks of `lm-eval`, like `[arc_easy]`."""
+    images: Annotated[Columns | None, TUNING] = None
+    """The columns of images, where they cannot be recognised, or `none`."""
+    image_folder: Annotated[Text | None, TUNING] = None
+    """The folder that the images' paths start from. Default: that of their row's file, or else `path`."""
+    fetch_urls: Annotated[bool, TUNING] = False
+    """Download the images that rows give as URLs."""
 
 
 class Checkpoint(Section):
@@ -467,6 +494,10 @@ class Recipe(Section):
     def merges_adapter(self) -> bool:
         """Whether the starting adapter is merged into its base before the first step."""
         return bool(self.start.adapter) and not self.training.adapter
+
+    @property
+    def trains_vision_tower(self) -> bool:
+        return self.training.from_scratch or not self.train.freeze_vision_tower
 
     @property
     def wants_evaluation(self) -> bool:

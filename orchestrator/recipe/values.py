@@ -110,6 +110,11 @@ def _split_commas(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _parse_columns(value: object) -> object:
+    """Reads `none` as no columns, and otherwise as `_split_commas` does."""
+    return () if str(value).strip().lower() in ("none", "false") else _split_commas(value)
+
+
 def _parse_scientific(value: object) -> object:
     """Accepts scientific notation for a whole number, so that `steps: 1e4` means 10000."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
@@ -150,6 +155,7 @@ Digit = BeforeValidator(_parse_digit)
 CommaSeparated = BeforeValidator(_split_commas)
 Lowercased = BeforeValidator(_lowercase)
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Columns = Annotated[tuple[Text, ...], BeforeValidator(_parse_columns)]
 Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_checked_variable)]
 Gpu = Annotated[str, AfterValidator(_checked_gpu)]

@@ -55,8 +55,8 @@ def write_checkpoint(name, folder, tokenizer=None, **changes):
     """
     files, kind = tokenizer or tokenizer_files(), name.partition("/")[0]
     settings = small_settings(name, files)
-    if "text_config" in changes:
-        changes["text_config"] = settings["text_config"] | changes["text_config"]
+    for part in changes.keys() & {"text_config", "vision_config"}:
+        changes[part] = (settings[part] or {}) | changes[part]
     config = CONFIG_MAPPING[kind].from_dict(settings | changes)
     with torch.device("meta"):
         params = model_class(kind)._from_config(config).num_parameters()

@@ -10,8 +10,10 @@ from transformers.models.auto import modeling_auto
 
 from orchestrator.models.dimensions import OTHER_KEYS, SPELLINGS, Dimensions
 from orchestrator.models.families import FAMILIES
+from orchestrator.models.images import LAYOUTS
 from orchestrator.models.layers import layers_from_config
 from orchestrator.models.parts import is_tower, layer_number
+from orchestrator.models.tower import TOWER_KEYS
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -49,8 +51,15 @@ def facts(kind):
         "grouped_experts": _has_grouped_experts(kind),
         "defaults": {key: value for key, value in defaults.items() if value and type(value) in (int, bool)},
         "spellings": spellings,
+        "tower": kind in LAYOUTS and _tower_defaults(config),
     }
     return {key: value for key, value in entry.items() if value}
+
+
+def _tower_defaults(config):
+    tower = config.vision_config or config.sub_configs["vision_config"]()
+    defaults = {key: value for key, value in tower.to_dict().items() if key in TOWER_KEYS and value}
+    return dict(sorted(defaults.items())) | {"image_token_id": config.image_token_id}
 
 
 def _has_sdpa(kind):

@@ -18,7 +18,7 @@ import transformers
 from orchestrator.models.support import supported
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.facts import default_config, model_class
-from tests.conformance.stages import STAGES, load_with_transformers
+from tests.conformance.stages import STAGES, VARIANT_FILE, load_with_transformers
 from tests.conformance.table import ENCODER_DECODER, LOOKS_AHEAD, NOT_ON_TEXT
 
 LIMIT_S, LIMIT_BYTES = 600, 6 << 30
@@ -33,6 +33,7 @@ _REFUSAL_BY_PATTERN = {
 def try_transformers(name, folder):
     """Fails unless transformers itself can train the model on text alone. The failure is orch's reason to refuse it."""
     model = load_with_transformers(write_checkpoint(name, folder)).eval()
+    (folder / VARIANT_FILE).write_text(name)
     tokens = torch.arange(10, 50)[None]
     logits = model(input_ids=tokens, use_cache=False).logits
     assert logits.ndim == 3 and logits.shape[:2] == tokens.shape, "It does not give logits for each token."

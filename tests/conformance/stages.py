@@ -17,6 +17,7 @@ import torch
 import transformers
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
@@ -27,6 +28,7 @@ from orchestrator.defaults.model import model_facts
 from orchestrator.launch.create import create_run
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import prepare_launch
+from orchestrator.models.images import LAYOUTS
 from orchestrator.models.weights import WeightFiles
 from orchestrator.planning import planner
 from orchestrator.planning.performance.activations import LayerMemory
@@ -34,6 +36,7 @@ from orchestrator.recipe.load import load_recipe
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id
 from orchestrator.runs.records.messages import AttemptSpec
+from tests import vision
 from tests.planning.builders import HEADER, row
 from tests.tiny import write_tiny_recipe
 from tests.trainers.train.builders import base_in
@@ -41,11 +44,12 @@ from trainers.export import check
 from trainers.export.run_folders import export_checkpoint
 from trainers.session.link import Assignment, Link
 from trainers.session.session import Session
-from trainers.train.batches import unpack
+from trainers.train.batches import examples_of, unpack
 from trainers.train.loop import train
 from trainers.train.modeling.quantised import load_in_4_bits
 from trainers.train.modeling.stored_weights import distinct_tensors
 
+VARIANT_FILE = "variant"  # The runner writes the name of the architecture here, in its model's folder.
 STEPS, SAVED_STEP, KILLED_STEP = 6, 3, 5
 SETTINGS = (
     *(f"train.steps={STEPS}", f"checkpoint.every_steps={SAVED_STEP}", "train.batch_size=1", "data.seq_len=80"),
@@ -260,8 +264,40 @@ def qlora(model, folder):
     assert run.held_out_loss(PeftModel.from_pretrained(rounded, run.download_output())) == trained_loss
 
 
+def images(model, folder):
+    """Checks that runs on images train through a kill, and that transformers gives their exports the trained loss.
+
+    The exports are read by their own processor. A frozen tower is tried under `full`, and a trained one with adapters.
+    """
+    if (name := (model / VARIANT_FILE).read_text()).partition("/")[0] not in LAYOUTS:
+        return
+    base, rows = vision.write_vision_model(name, folder / "base"), vision.write_rows(folder / "rows", 24)
+    sets = [f"data.path={folder}/rows/rows.jsonl", "data.seq_len=400", "data.eval_fraction=0.2"]
+    sets += ["data.max_image_pixels=6000", "train.batch_size=2", f"train.eval_every_steps={STEPS}"]
+    adapters = ["method=lora", "train.freeze_vision_tower=false", *_adapter_settings(base)]
+    for more in (["method=full", "train.learning_rate=1e-3"], adapters):
+        run = InProcessRun(base, folder / more[0], *sets, *more)
+        trained_loss, output = pytest.approx(run.train_through_a_kill(), rel=5e-5), run.download_output()
+        if more is adapters:
+            assert any("vis" in name for name in load_file(output / "adapter_model.safetensors"))
+            merged = load_with_transformers(run.export_last_checkpoint(merge=True), like=base)
+            models = [PeftModel.from_pretrained(load_with_transformers(base), output), merged]
+        else:
+            assert_same_names(output, base)
+            models = [load_with_transformers(output, like=base)]
+        held_out = examples_of(PackedData(run.store, run.spec.data, run.folder / "data").eval(0, 100))
+        assert any(example.images for example in held_out)
+        inputs = vision.own_inputs_by_tokens(
+            vision.own_processor(output, name.partition("/")[0]), rows, folder / "rows"
+        )
+        with torch.no_grad():
+            assert [float(vision.own_loss(one.eval(), inputs, held_out)) for one in models] == [trained_loss] * len(
+                models
+            )
+
+
 def assert_same_names(exported, base):
     assert sorted(WeightFiles(str(exported), None).names()) == sorted(WeightFiles(str(base), None).names())
 
 
-STAGES = {stage.__name__: stage for stage in (plan, smoke, lora, full, qlora)}
+STAGES = {stage.__name__: stage for stage in (plan, smoke, lora, full, qlora, images)}

@@ -115,7 +115,8 @@ def test_an_attachment_comes_back_as_it_was(tokens, flag, value):
     sequence = np.array([tokens[0] | 2**30, *(token | flag for token in tokens[1:])], np.uint32)
     found, attachment = shards.detach(shards.attach(sequence, json.dumps(value, ensure_ascii=False).encode()))
     assert (
-        found.tolist() == sequence.tolist() == shards.detach(sequence)[0].tolist() and json.loads(attachment) == value
+        found.tolist() == sequence.tolist() == shards.detach(sequence)[0].tolist()
+        and json.loads(attachment[0]) == value
     )
 
 

@@ -16,6 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from orchestrator.models.config import token_ids
 from orchestrator.models.export_formats import ExportFormat, default_format
 from orchestrator.models.footprint import EXPORT_SHARD_BYTES
+from orchestrator.models.images import processor_files
 from orchestrator.storage.folder_sync import write_checksums
 from trainers.export import check
 from trainers.export.blueprint import Origin
@@ -48,7 +49,8 @@ def pretrained_folder(folder: Path, origin: Origin) -> Iterator[Origin]:
 
     It yields the origin with its `pad_token` filled in.
     """
-    for name, settings in origin.blueprint.processors.items():
+    processors, images = origin.blueprint.processors, origin.base.setup.image_processor
+    for name, settings in (processor_files(processors, images) if images else processors).items():
         write_json(folder / Path(name).name, settings)
     with check.load_errors_as_failures():
         pad_token = write_tokenizer(folder, origin.tokenizer_files, origin.stop_tokens)

@@ -21,6 +21,7 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import parse_settings, read_config
 from orchestrator.models.export_formats import ExportFormat, MadeFrom, default_format, format_named
 from orchestrator.models.files import needed_file_names
+from orchestrator.models.parts import is_tower
 from orchestrator.recipe.values import parse_run_location
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.base import Store
@@ -181,6 +182,8 @@ class RunFolders:
         """Writes the base with the run's starting adapter merged into it."""
         recipe, adapter = self.spec.recipe.model_copy(update={"method": "lora"}), self.first_adapter()
         assert adapter
+        saved = load_file(adapter / adapters.WEIGHTS)
+        recipe = recipe.changed("train", freeze_vision_tower=not any(map(is_tower, saved)))
         base = with_saved_weights(
             base_with_random_weights(read_config(base_location, recipe.revision), recipe, self.spec.setup),
             base_location,
@@ -193,7 +196,7 @@ class RunFolders:
         )
         base = replace(base, setup=setup)
         origin = Origin(recipe, Blueprint.of(base, base.saved_precision()), base, self.tokenizer_files())
-        weights = starting_adapter_tensors(load_file(adapter / adapters.WEIGHTS), base, recipe)
+        weights = starting_adapter_tensors(saved, base, recipe)
         write_checked(folder, origin, weights.items(), merge=True)
 
 

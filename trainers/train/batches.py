@@ -1,6 +1,6 @@
 """Splits a global batch into each rank's micro-batches. Every rank sees the whole batch, so none communicates."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.data.prepared.shards import StoredImage
 from orchestrator.runs.parallel_layout import ParallelLayout
 from trainers.train.hardware import on_device
+from trainers.train.images.loader import ImageLoader
+from trainers.train.images.pixels import TowerInputs
 
 # This takes the cross-entropy of each trained token, and returns the summed loss of a micro-batch.
 LossFunction = Callable[[torch.Tensor], torch.Tensor]
@@ -25,6 +28,7 @@ class Example(NamedTuple):
     tokens: NDArray[np.integer]
     trained: NDArray[np.bool_]
     attachment: Mapping[str, Any] = {}  # This is its sequence's.
+    images: tuple[StoredImage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class MicroBatch:
     other_targets: tuple[int, int] = (0, 0)  # Other ranks have this many of the row's targets before and after these.
     temperature: float = 1.0  # The logits are divided by this.
     teacher: Predictions | None = None  # With a teacher, a token's loss is the KL divergence from its prediction.
+    load_image: Callable[[StoredImage], TowerInputs] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class MicroBatcher:
     packed: bool = True  # The model can keep the examples of one row apart.
     multiple_of: int = 1  # A rank's part of each micro-batch is padded to a multiple of this many tokens.
     sides: int = 1  # This many neighbouring examples are scored together, and so share a micro-batch.
+    images: ImageLoader | None = None
 
     def split(self, batch: Sequence[PackedSequence]) -> list[MicroBatch]:
         """Returns this rank's micro-batches. Empty ones give all ranks equally many, since a pass may be collective."""
@@ -64,9 +70,20 @@ class MicroBatcher:
         data_ranks, own_data_rank = range(self.layout.data_parallel_size), self.layout.data_parallel_rank(self.rank)
         passes = max(sum(data_rank == owner for owner, _, _ in groups) for data_rank in data_ranks)
         micro_batches = [self.collate(examples, index) for owner, index, examples in groups if owner == own_data_rank]
+        if self.images:
+            self.images.expect(self._own_images(groups))
         return micro_batches + [
             replace(self.collate([_padding_example(2)], 0), examples=()) for _ in range(passes - len(micro_batches))
         ]
+
+    def prefetch(self, batch: Sequence[PackedSequence]) -> None:
+        """Starts loading this rank's first images of a batch that will be split later. Any thread may call it."""
+        if self.images:
+            self.images.start(self._own_images(self._groups(batch)))
+
+    def _own_images(self, groups: Iterable[tuple[int, int, list[Example]]]) -> Iterator[StoredImage]:
+        own = (examples for owner, _, examples in groups if owner == self.layout.data_parallel_rank(self.rank))
+        return (image for examples in own for example in examples for image in example.images)
 
     def _groups(self, batch: Sequence[PackedSequence]) -> Iterator[tuple[int, int, list[Example]]]:
         """Yields each micro-batch of every rank as (data-parallel rank, index of its first example, examples)."""
@@ -110,6 +127,7 @@ class MicroBatcher:
             index=index,
             examples=real_examples,
             other_targets=(first, len(sources) - end),
+            load_image=self.images.get if self.images else None,
         )
 
     def _tensor(self, array: NDArray[np.int64]) -> torch.Tensor:
@@ -120,7 +138,7 @@ def unpack(sequence: PackedSequence) -> list[Example]:
     """Splits a packed sequence into its examples."""
     starts = np.flatnonzero(sequence.positions[1:] == 0) + 1
     parts = zip(np.split(sequence.tokens, starts), np.split(sequence.trained, starts), strict=True)
-    return [Example(tokens, trained, sequence.attachment) for tokens, trained in parts]
+    return [Example(*part, sequence.attachment, sequence.images.get(number, ())) for number, part in enumerate(parts)]
 
 
 def examples_of(batch: Sequence[PackedSequence]) -> list[Example]:

@@ -56,13 +56,13 @@ class BatchFeed:
         Programs that load an adapter use the base's generation settings, and would run past the new token.
         """
         max_length, examples = longest_input(self.text_config or {}) or math.inf, []
-        for tokens, trained, _ in unpack(sequence):
+        for tokens, trained, *_ in unpack(sequence):
             end = int(np.flatnonzero(trained).max(initial=0)) + 1
             if tokens[end - 1] in self.setup.new_stops and end < max_length:
                 tokens, trained = np.append(tokens[:end], closing_token), np.append(trained[:end], True)
             examples.append((tokens, trained, np.arange(len(tokens))))
         all_tokens, all_trained, positions = map(np.concatenate, zip(*examples, strict=True))
-        return PackedSequence(all_tokens, all_trained, positions)
+        return PackedSequence(all_tokens, all_trained, positions, images=sequence.images)
 
     def _check_readable(self, batch: list[PackedSequence]) -> list[PackedSequence]:
         """Returns the batch if the model can read it. On a GPU, a bad index would fail with no hint of the cause."""

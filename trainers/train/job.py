@@ -1,7 +1,7 @@
 """Builds everything that a rank trains with from the run's spec, and restores the latest checkpoint."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -10,6 +10,7 @@ import transformers
 
 from orchestrator.checkpoints.catalog import latest_step
 from orchestrator.data.prepared.reader import PackedData
+from orchestrator.data.prepared.shards import StoredImage
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.download import download_model, received_bytes, with_retries
 from orchestrator.models.footprint import FP8_MULTIPLE
@@ -25,6 +26,7 @@ from trainers.train.batches import MicroBatcher
 from trainers.train.feed import BatchFeed
 from trainers.train.gpu_check import check_gpus, require_cuda
 from trainers.train.hardware import Hardware, join_ranks, resolve_execution, used_memory_mib
+from trainers.train.images.loader import ImageLoader
 from trainers.train.length import End
 from trainers.train.modeling.base import Base, find_base
 from trainers.train.modeling.build import build_model, stored_buffers
@@ -87,7 +89,7 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     session.checkpoints.checkpointer.prefetch()
 
     session.reporter.set_phase("downloading")
-    data = PackedData(session.retrying_store, spec.data, session.download_cache)
+    data = PackedData(session.retrying_store, spec.data, session.download_cache, session.reporter.add_downloaded_bytes)
     tokenizer_files = data.tokenizer_files()
     stop_tokens = spec.data.stop_tokens
     feed = BatchFeed(recipe, data, spec.total_steps, setup=spec.setup)
@@ -103,11 +105,12 @@ def set_up(session: Session) -> tuple[TrainingJob, int]:
     )
     load_began_at = time.monotonic()
     with session.reporter.alive_while_changing(used_memory_mib):
-        engine = build_engine(replace(base, weights=None) if skips_base_weights else base, recipe, execution, hardware)
+        loaded = replace(base, weights=None, unloaded_weights=base.weights) if skips_base_weights else base
+        engine = build_engine(loaded, recipe, execution, hardware)
     load_s = time.monotonic() - load_began_at
     for note in engine.model.notes if hardware.rank == 0 else ():
         session.reporter.warn(note)
-    batcher = batcher_for(engine, recipe, execution, hardware)
+    batcher = batcher_for(engine, recipe, execution, hardware, data.image)
     feed = replace(feed, text_config=engine.model.lm.config.get_text_config().to_dict())
     objective.prepare(session, feed, Learner(engine, batcher, hardware), base)
     schedule = Schedule.of(recipe, spec.total_steps, from_zero=spec.derived is None)
@@ -149,10 +152,17 @@ def _has_checkpoint(session: Session, hardware: Hardware) -> bool:
     return hardware.any(hardware.rank == 0 and latest_step(session.retrying_store, session.spec.name) is not None)
 
 
-def batcher_for(engine: Engine, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> MicroBatcher:
+def batcher_for(
+    engine: Engine,
+    recipe: Recipe,
+    execution: ExecutionConfig,
+    hardware: Hardware,
+    read_image: Callable[[StoredImage], bytes] | None = None,
+) -> MicroBatcher:
+    images = ImageLoader(tower.pixels, read_image) if (tower := engine.model.tower) and read_image else None
     size, multiple_of = execution.micro_batch_size or 1, FP8_MULTIPLE if execution.precision == "fp8" else 1
     layout, sides = ParallelLayout.of(execution, hardware.ranks), recipe.training.objective.sides
-    return MicroBatcher(size, hardware.device, layout, hardware.rank, engine.model.packed, multiple_of, sides)
+    return MicroBatcher(size, hardware.device, layout, hardware.rank, engine.model.packed, multiple_of, sides, images)
 
 
 def build_engine(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware: Hardware) -> Engine:

@@ -141,11 +141,16 @@ def _stops_at_once(session: Session) -> bool:
 
 def _batches(job: TrainingJob, steps: range) -> Iterator[tuple[int, list[PackedSequence], float]]:
     """Yields each step, its global batch and the seconds spent waiting for it. The next batch is read meanwhile."""
+
+    def read(step: int) -> list[PackedSequence]:
+        job.batcher.prefetch(batch := job.feed.batch(step))
+        return batch
+
     next_batch = None
     for step in steps:
         asked_at = time.monotonic()
         batch = next_batch.result() if next_batch else job.feed.batch(step)
-        next_batch = in_background(job.feed.batch, step + 1) if step + 1 in steps else None
+        next_batch = in_background(read, step + 1) if step + 1 in steps else None
         yield step, batch, time.monotonic() - asked_at
 
 

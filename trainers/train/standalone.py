@@ -1,12 +1,13 @@
 """Trains without a run, a store or a session, for checks, tests and benchmarks."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.data.prepared.shards import StoredImage
 from orchestrator.evaluation.generation import Sampling
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -26,10 +27,17 @@ StateCopy = tuple[dict[str, torch.Tensor], OptimizerCounters]
 class StandaloneTrainer:
     """An engine with its micro-batcher and objective, which takes steps on the batches that it is given."""
 
-    def __init__(self, base: Base, recipe: Recipe, hardware: Hardware, execution: ExecutionConfig) -> None:
+    def __init__(
+        self,
+        base: Base,
+        recipe: Recipe,
+        hardware: Hardware,
+        execution: ExecutionConfig,
+        read_image: Callable[[StoredImage], bytes] | None = None,
+    ) -> None:
         self.hardware, self.execution = hardware, execution
         self.engine = build_engine(base, recipe, execution, hardware)
-        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware)
+        self.batcher: MicroBatcher = batcher_for(self.engine, recipe, execution, hardware, read_image)
         self.objective = create_objective(recipe)
 
     @property

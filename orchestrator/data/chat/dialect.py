@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from orchestrator.data.chat.template import ChatTemplate, Message, TemplateRefused, to_json
-from orchestrator.data.rows.turns import Call, Turn
+from orchestrator.data.rows.turns import IMAGE_MARK, Call, Turn
 
 # Each probe turn has a unique text, which can be searched for in what the template writes.
 PROBE_SYSTEM = Turn("system", "Probe0rule")
@@ -54,6 +54,9 @@ class Spelling:
     def message(self, turn: Turn) -> Message:
         text = turn.text if turn.omits_reasoning_later else turn.tagged_reasoning + turn.text
         message: Message = {"role": turn.role, "content": [{"type": "text", "text": text}] if self.parts else text}
+        if turn.images:
+            first, *rest = ([{"type": "text", "text": part}] if part else [] for part in text.split(IMAGE_MARK))
+            message["content"] = first + [part for texts in rest for part in ({"type": "image"}, *texts)]
         if turn.reasoning and (key := self.key_for(turn)):
             message[key] = turn.reasoning
         if turn.calls:

@@ -125,28 +125,34 @@ def _with_results(turns: list[Turn], dialect: Dialect, remark: Remark) -> list[T
     for previous, turn in zip([Turn(""), *turns], turns, strict=False):
         text = f"<tool_response>{turn.text}</tool_response>" if turn.role == "tool" else turn.text
         if previous.role == "tool" and turn.role in ("tool", "user"):
-            rewritten[-1] = Turn("user", f"{rewritten[-1].text}\n{text}")
+            rewritten[-1] = _as_user([rewritten[-1], turn._replace(text=text)], "\n")
         else:
-            rewritten.append(Turn("user", text) if turn.role == "tool" else turn)
+            rewritten.append(Turn("user", text, images=turn.images) if turn.role == "tool" else turn)
     return rewritten
 
 
 def _with_system(turns: list[Turn], dialect: Dialect, remark: Remark) -> list[Turn]:
     """Moves each system message that the template does not support into the next user turn."""
     rewritten: list[Turn] = []
-    system_texts: list[str] = []
+    waiting: list[Turn] = []
     for index, turn in enumerate(turns):
         if turn.role == "system" and not (dialect.has_later_system if index else dialect.has_system):
             remark("the chat template has no place for a system message there, so it goes before the user's text")
-            system_texts.append(turn.text)
+            waiting.append(turn)
             continue
-        if system_texts and turn.role == "user":
-            turn = turn._replace(text="\n\n".join([*system_texts, turn.text]))
-        elif system_texts:
-            rewritten.append(Turn("user", "\n\n".join(system_texts)))
+        if waiting and turn.role == "user":
+            turn = _as_user([*waiting, turn], "\n\n")._replace(name=turn.name)
+        elif waiting:
+            rewritten.append(_as_user(waiting, "\n\n"))
         rewritten.append(turn)
-        system_texts = []
-    return rewritten + ([Turn("user", "\n\n".join(system_texts))] if system_texts else [])
+        waiting = []
+    return rewritten + ([_as_user(waiting, "\n\n")] if waiting else [])
+
+
+def _as_user(turns: list[Turn], separator: str) -> Turn:
+    """Joins the turns' texts and images in one turn of the user."""
+    images = tuple(image for turn in turns for image in turn.images)
+    return Turn("user", separator.join(turn.text for turn in turns), images=images)
 
 
 def _with_reasoning(turn: Turn, dialect: Dialect, remark: Remark) -> Turn:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from orchestrator.data.rows.turns import Call, Turn
+from orchestrator.data.rows.turns import IMAGE_MARK, Call, Turn
 
 _WORD = re.compile(r"\w+")
 _NEAR_CHARS = 256
@@ -28,8 +28,9 @@ def lost_from_prompt(turns: Sequence[Turn], text: str) -> str:
     An answer's reasoning is not looked for, since a template may drop it from earlier turns, as it will at inference.
     """
     seen: dict[str, int] = {}
-    for turn in turns:
-        content = turn.text.strip()
+    parts = ((turn, part) for turn in turns for part in (turn.text.split(IMAGE_MARK) if turn.images else [turn.text]))
+    for turn, part in parts:
+        content = part.strip()
         times = seen[content] = seen.get(content, 0) + 1
         if turn.calls:
             if not _has_calls(turn.calls, text):

@@ -4,8 +4,8 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,6 +38,14 @@ def read_rows(
     path: "Path | io.BufferedReader[Any]", name: str, has_known_columns: HeaderTest, note: Callable[[str], None]
 ) -> Iterator[Row | Passage]:
     """Yields a file's rows. The content decides the format before the name does, since Excel saves tables as .txt."""
+    with closing(_read_items(path, name, has_known_columns, note)) as items:
+        for item in items:
+            yield Row(item.where, item.fields, item.is_table, file=name) if isinstance(item, Row) else item
+
+
+def _read_items(
+    path: "Path | io.BufferedReader[Any]", name: str, has_known_columns: HeaderTest, note: Callable[[str], None]
+) -> Generator[Row | Passage, None, None]:
     named = format_by_name(name)
     with decoding.open_bytes(path, name) as (stream, stored_bytes), ExitStack() as stack:
         start, expansion = stream.peek(8), Expansion(name, stored_bytes)

@@ -22,6 +22,7 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     is_table: bool = False  # The row is from CSV or a workbook, whose cells can hold a list only as text.
     choice: MultipleChoice | None = None  # This is set once the options have been written into the row's prompt.
+    file: str = ""  # This is the name of the row's file, beside which its images may lie.
 
 
 class Passage(NamedTuple):

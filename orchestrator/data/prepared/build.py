@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import BinaryIO
@@ -13,10 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.hold_out import HoldOut
+from orchestrator.data.images.fetching import folder_version
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared import shards
+from orchestrator.data.prepared.image_packs import PackWriter
 from orchestrator.data.prepared.packing import Packer
-from orchestrator.data.prepared.shards import FlaggedTokens, Shard, ShardGroup, ShardIndex, Spool
+from orchestrator.data.prepared.shards import FlaggedTokens, ImagePack, Shard, ShardGroup, ShardIndex, Spool
 from orchestrator.data.prepared.summary import SourceCounts, Summary, decode_example
+from orchestrator.data.rows.images import STRAY_MARK
+from orchestrator.data.rows.turns import TYPED_MARK
 from orchestrator.data.sources import Feed, file_names
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizing.chunks import Chunk
@@ -42,16 +47,19 @@ _TEMPLATE_ADVICE = "or name another template with data.chat_template."
 class _SplitWriter:
     """Collects one source's training examples, or its held-out ones, and writes them as shards."""
 
-    def __init__(self, file: BinaryIO, packed_len: int, sides: int, seen: NDArray[np.bool_]) -> None:
+    def __init__(
+        self, file: BinaryIO, packed_len: int, sides: int, seen: NDArray[np.bool_], packs: PackWriter, is_trained: bool
+    ) -> None:
         """With a `packed_len` of 0, nothing is packed and each example is a sequence.
 
         `sides` examples in a row stay together, which is 2 for preference pairs. `seen` has a flag for each token id,
         which is set once that token occurs in the data.
         """
         self.spool, self._packer = Spool(file), Packer(packed_len) if packed_len else None
-        self._file, self._sides, self._seen = file, sides, seen
+        self._file, self._sides, self._seen, self._packs, self._is_trained = file, sides, seen, packs, is_trained
         self.examples = self.tokens = self.trained_tokens = self.longest = 0
-        self.first_row: list[FlaggedTokens] = []  # These examples of the first row are shown to the user.
+        # These examples of the first row are shown to the user, with their images.
+        self.first_row: list[tuple[FlaggedTokens, Sequence[LoadedImage]]] = []
         self.shards: tuple[Shard, ...] = ()
 
     def add(self, chunk: Chunk) -> None:
@@ -59,15 +67,25 @@ class _SplitWriter:
             return
         if not self.first_row:
             first_row_examples = np.count_nonzero(np.cumsum(chunk.starts_row) == 1) if chunk.tally.chat else self._sides
-            self.first_row = list(islice(chunk.examples(), min(max(1, int(first_row_examples)), _EXAMPLES_SHOWN)))
+            self.first_row = list(islice(chunk.with_images(), min(max(1, int(first_row_examples)), _EXAMPLES_SHOWN)))
         self.examples += len(chunk.lengths)
         self.longest = max(self.longest, int(chunk.lengths.max()))
         self.tokens += len(chunk.flagged_tokens)
         self.trained_tokens += int(np.count_nonzero(chunk.flagged_tokens >= shards.TRAINED_FLAG))
         self._seen[chunk.flagged_tokens & shards.TOKEN_MASK] = True
-        examples = chunk.examples(self._sides)
-        for example in map(shards.attach, examples, chunk.attachments) if chunk.attachments else examples:
-            self._store(self._packer.add(example) if self._packer else [example])
+        lengths = chunk.lengths.reshape(-1, self._sides).sum(1).tolist()
+        for row, length in zip(self._with_attachments(chunk), lengths, strict=True):
+            self._store(self._packer.add(row, length) if self._packer else [row])
+
+    def _with_attachments(self, chunk: Chunk) -> Iterable[FlaggedTokens]:
+        """Returns the examples as they are stored, with those that stay together joined."""
+        if not (chunk.attachments or chunk.images):
+            return chunk.examples(self._sides)
+        examples = [
+            shards.attach(example, self._packs.attach(attachment or b"", images))
+            for (example, images), attachment in zip_longest(chunk.with_images(), chunk.attachments)
+        ]
+        return (np.concatenate(examples[at : at + self._sides]) for at in range(0, len(examples), self._sides))
 
     def finish(self, folder: Path, stem: str) -> None:
         self._store(self._packer.flush() if self._packer else [])
@@ -77,6 +95,7 @@ class _SplitWriter:
     def _store(self, sequences: Iterable[FlaggedTokens]) -> None:
         for sequence in sequences:
             self.spool.add(sequence)
+            self._packs.count(sequence, is_trained=self._is_trained)
 
 
 @dataclass(frozen=True)
@@ -110,12 +129,15 @@ def build(
     files, sides, sequence_tokens = file_names(feeds), objective.sides, objective.sides * data.seq_len
     encoder = encoder_for(tokenizer, data.seq_len, objective)
     with closing(ChunkStream(encoder, data.seq_len, chunk_cache)) as stream, ExitStack() as spools:
+        packs = spools.enter_context(closing(PackWriter(folder, encoder.images)))
 
-        def split() -> _SplitWriter:
+        def split(*, is_trained: bool) -> _SplitWriter:
             file = spools.enter_context(tempfile.TemporaryFile(dir=folder))
-            return _SplitWriter(file, sequence_tokens if data.pack else 0, sides, seen)
+            return _SplitWriter(file, sequence_tokens if data.pack else 0, sides, seen, packs, is_trained)
 
-        sources = [_SourceBuild(feed, Tally(), split(), split(), files) for feed in feeds]
+        sources = [
+            _SourceBuild(feed, Tally(), split(is_trained=True), split(is_trained=False), files) for feed in feeds
+        ]
         # Every `eval_path` is read first, since a copy of one of its rows may be in any source's training files.
         eval_tallies = [_read_eval_files(source, stream, hold_out) for source in sources]
         for number, (source, eval_tally) in enumerate(zip(sources, eval_tallies, strict=True)):
@@ -124,12 +146,17 @@ def build(
             source.train.finish(folder, f"train{number or ''}")
             source.held_out.finish(folder, f"eval{number or ''}")
             tally.add(source.tally)
+        image_packs = packs.finish()
+    if image_packs and (where := tally.first_place_of(STRAY_MARK)):
+        raise InputError(f"{where}: this row has an {TYPED_MARK} mark, and no image.")
+    if image_packs:  # The rows of these tokens must stay as the tower knows them, however unused they look.
+        seen[encoder.images.marker_ids()] = False
     if tally.chat and (missing := tokenizer.missing_markers()):
         tally.note(
             "data.chat_template uses tokens that the tokenizer lacks. "
             f"Put them in data.add_tokens: {list_some(missing)}."
         )
-    index = _write_index(sources, tokenizer.files_for_export(chat=tally.chat), data, folder)
+    index = _write_index(sources, tokenizer.files_for_export(chat=tally.chat), image_packs, folder)
     seen[list(map(tokenizer.backend.token_to_id, data.add_tokens))] = True
     if objective.samples_answers:  # Its answers will have the stop tokens, although no prompt need have them.
         seen[list(tally.stop_tokens)] = True
@@ -147,13 +174,14 @@ def build(
         stop_tokens=tuple(token for token in sorted(tally.stop_tokens) if seen[token]),
         added_tokens=tuple(token for token in sorted(tokenizer.added_tokens) if seen[token]),
         highest_token=int(np.flatnonzero(seen)[-1]),
+        images=packs.counts,
         examples=sum(source.train.examples for source in sources) // sides,
         removed=tally.removed,
         undesirable_share=_undesirable_share(sources),
         sampled_share=sampled_rows
         / (sampled_rows + tally.unsampled - sum(counts.unsampled for counts in eval_tallies)),
     )
-    first, *more = (decode_example(example, tokenizer) for example in sources[0].train.first_row)
+    first, *more = (decode_example(example, tokenizer, images) for example, images in sources[0].train.first_row)
     template = (
         "recipe" if tokenizer.recipe_templates else "model" if "default" in tokenizer.chat_templates else "default"
     )
@@ -176,6 +204,7 @@ def build(
             (source.tally.too_long + source.tally.truncated) / max(1, source.tally.rows) for source in sources
         ),
         too_long=next(filter(None, map(_describe_overlong_rows, sources)), ""),
+        image_folders={folder: folder_version(folder) for folder in sorted(tally.image_folders)},
     )
 
 
@@ -229,7 +258,7 @@ def _read_training_files(
 
 
 def _write_index(
-    sources: Sequence[_SourceBuild], tokenizer_files: dict[str, bytes], data: Data, folder: Path
+    sources: Sequence[_SourceBuild], tokenizer_files: dict[str, bytes], images: tuple[ImagePack, ...], folder: Path
 ) -> ShardIndex:
     groups = (
         ShardGroup(weight=_weight(source), train=len(source.train.shards), held_out=len(source.held_out.shards))
@@ -240,6 +269,7 @@ def _write_index(
         held_out=tuple(shard for source in sources for shard in source.held_out.shards),
         tokenizer={name: shards.digest(content) for name, content in tokenizer_files.items()},
         groups=tuple(groups) if len(sources) > 1 else None,
+        images=images or None,
     )
     (folder / shards.TOKENIZER_FOLDER).mkdir()
     for name, content in tokenizer_files.items():

@@ -59,19 +59,21 @@ class Packer:
     def __init__(self, seq_len: int) -> None:
         self._seq_len = seq_len
         self._window: list[FlaggedTokens] = []
+        self._lengths: list[int] = []
         self._tokens = 0
 
-    def add(self, example: FlaggedTokens) -> Iterator[FlaggedTokens]:
-        """Takes an example, and yields any sequences that are now finished."""
-        if len(example) == self._seq_len:
+    def add(self, example: FlaggedTokens, length: int) -> Iterator[FlaggedTokens]:
+        """Takes an example with its number of tokens, and yields any sequences that are now finished."""
+        if length == self._seq_len:
             yield example
             return
         self._window.append(example.copy())  # A view would keep its whole chunk in memory.
-        self._tokens += len(example)
+        self._lengths.append(length)
+        self._tokens += length
         if self._tokens >= max(_WINDOW_TOKENS, 64 * self._seq_len) or len(self._window) >= _WINDOW_EXAMPLES:
             yield from self.flush()
 
     def flush(self) -> Iterator[FlaggedTokens]:
-        window, self._window, self._tokens = self._window, [], 0
-        for members in pack_lengths([len(example) for example in window], self._seq_len):
+        window, lengths, self._window, self._lengths, self._tokens = self._window, self._lengths, [], [], 0
+        for members in pack_lengths(lengths, self._seq_len):
             yield np.concatenate([window[index] for index in members])

@@ -3,7 +3,7 @@
 import json
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.mixing import Interleaving
 from orchestrator.data.prepared import shards
-from orchestrator.data.prepared.shards import FlaggedTokens, Shard, ShardGroup, ShardIndex
+from orchestrator.data.prepared.shards import IMAGES_KEY, FlaggedTokens, Shard, ShardGroup, ShardIndex, StoredImage
 from orchestrator.messages.errors import OrchError
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.training_inputs import DataInfo
@@ -35,6 +35,7 @@ class PackedSequence:
     positions: NDArray[np.int64]  # Positions start again from 0 at each example.
     # This is what an objective knows of the sequence beside its tokens, such as a label. Such a one has one example.
     attachment: Mapping[str, Any] = field(default_factory=dict)
+    images: Mapping[int, tuple[StoredImage, ...]] = field(default_factory=dict)  # The keys number its examples.
 
     @classmethod
     def of(cls, prompt: Sequence[int], answer: Sequence[int], attachment: Mapping[str, Any] = {}) -> "PackedSequence":
@@ -44,14 +45,17 @@ class PackedSequence:
 
     @classmethod
     def from_flagged(cls, words: FlaggedTokens) -> "PackedSequence":
-        flagged_tokens, attachment = shards.detach(words)
+        flagged_tokens, attached = shards.detach(words)
+        attachments = {example: json.loads(text) for example, text in attached.items()}
+        images = {example: fields.pop(IMAGES_KEY) for example, fields in attachments.items() if IMAGES_KEY in fields}
         index = np.arange(len(flagged_tokens), dtype=np.int64)
         starts = np.maximum.accumulate(np.where(flagged_tokens & shards.START_FLAG, index, 0))
         return cls(
             (flagged_tokens & shards.TOKEN_MASK).astype(np.int64),
             (flagged_tokens & shards.TRAINED_FLAG) != 0,
             index - starts,
-            json.loads(attachment) if attachment else {},
+            attachments.get(0, {}),
+            {example: tuple(StoredImage(*image) for image in listed) for example, listed in images.items()},
         )
 
 
@@ -59,10 +63,13 @@ class PackedData:
     """Serves the batches of one prepared data set, and downloads its shards into `cache` as they are needed.
 
     The order of the sequences depends only on the data and the seed. Ranks may share one `cache` folder.
+    `downloaded` is called with the size of each image that is downloaded.
     """
 
-    def __init__(self, store: Store, info: DataInfo, cache: Path) -> None:
-        self.info = info
+    def __init__(
+        self, store: Store, info: DataInfo, cache: Path, downloaded: Callable[[int], None] = lambda n_bytes: None
+    ) -> None:
+        self.info, self._downloaded = info, downloaded
         self._store, self._cache = store, FolderStore(cache)
         self._prefix = shards.prefix(info.fingerprint)
         self._index = codec.read(store, self._prefix + shards.INDEX_FILE, ShardIndex)
@@ -110,6 +117,23 @@ class PackedData:
             if shards.digest(content) != self._index.tokenizer[name] or Path(name).name != name:
                 raise self._damage_error(shards.TOKENIZER_FOLDER + name)
         return files
+
+    def image(self, image: StoredImage) -> bytes:
+        """Returns an image's file. It is downloaded only once, and any number of threads may ask."""
+        pack, cached = self._prefix + shards.pack_name(image.pack), f"{self._prefix}{image.pack}/{image.hash}"
+        with suppress(StoreError):
+            if shards.digest(content := self._cache.get(cached)) == image.hash:
+                return content
+        for _ in range(2):
+            with self._store.open_range(pack, image.start, image.start + image.n_bytes) as stream:
+                content = stream.read(image.n_bytes)
+            if shards.digest(content) == image.hash:
+                if "://" in self._store.url:
+                    self._downloaded(len(content))
+                    with suppress(StoreError):
+                        self._cache.put(cached, content)
+                return content
+        raise self._damage_error(shards.pack_name(image.pack))
 
     def _train_sequence(self, position: int, seed: int) -> PackedSequence:
         """Returns the sequence at a position of the run.

@@ -1,7 +1,7 @@
 """The stored form of prepared data, under `_data/<fingerprint>/`.
 
 A shard is zstd over little-endian 32-bit words: a count, each sequence's length, then every token with two flags.
-No token has both. Words that do follow a sequence's tokens, and hold its attachment: JSON, three bytes to a word.
+No token has both. Words that do follow an example's tokens, and hold its attachment: JSON, three bytes to a word.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import threading
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,6 +17,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from orchestrator.data.process_pool import usable_cores
+from orchestrator.models.images import Size
 from orchestrator.runs.records import layout
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.system.threads import in_parallel
@@ -33,6 +34,7 @@ MAX_FILE_BYTES = 1_000_000_000
 INDEX_FILE = "index.json"
 INFO_FILE = "info.json"
 TOKENIZER_FOLDER = "tokenizer/"
+IMAGES_KEY = "images"  # An example's attachment lists its images under this key.
 _MAX_WRITER_THREADS = 8
 
 
@@ -41,6 +43,28 @@ class Shard(Value):
     sequences: int
     tokens: int
     hash: str  # The hash is taken before compression, whose output varies with the library's version.
+
+
+class StoredImage(NamedTuple):
+    """Where an image is. An example's attachment lists these fields for each of its images."""
+
+    pack: int
+    start: int
+    n_bytes: int
+    hash: str
+    width: int
+    height: int
+
+    @property
+    def size(self) -> Size:
+        return Size(self.width, self.height)
+
+
+class ImagePack(Value):
+    """A file that holds images end to end."""
+
+    name: str
+    hash: str
 
 
 class ShardGroup(Value):
@@ -58,11 +82,13 @@ class ShardIndex(Record):
     held_out: tuple[Shard, ...]
     tokenizer: dict[str, str]  # This maps the name of each of the tokenizer's files to its hash.
     groups: tuple[ShardGroup, ...] | None = None  # Only a mixture has groups.
+    images: tuple[ImagePack, ...] | None = None
 
     @property
     def names(self) -> list[str]:
         return [
             *(shard.name for shard in (*self.train, *self.held_out)),
+            *(pack.name for pack in self.images or ()),
             *(TOKENIZER_FOLDER + n for n in self.tokenizer),
         ]
 
@@ -71,12 +97,15 @@ class ShardIndex(Record):
         parts = [f"{shard.name} {shard.hash}" for shard in (*self.train, *self.held_out)]
         parts += [f"{name} {digest}" for name, digest in sorted(self.tokenizer.items())]
         parts += [f"{group.weight!r} {group.train} {group.held_out}" for group in self.groups or ()]
+        parts += [f"{pack.name} {pack.hash}" for pack in self.images or ()]
         return hashlib.sha256("\n".join([str(seq_len), *parts]).encode()).hexdigest()[:24]
 
     def matches(self, name: str, stored: bytes) -> bool:
         """Returns whether `stored` is the intact content of the file `name`."""
         if shard := next((shard for shard in (*self.train, *self.held_out) if shard.name == name), None):
             return unpack(shard, stored) is not None
+        if pack := next((pack for pack in self.images or () if pack.name == name), None):
+            return pack.hash == digest(stored)
         return self.tokenizer.get(name.removeprefix(TOKENIZER_FOLDER)) == digest(stored)
 
 
@@ -85,22 +114,28 @@ def prefix(fingerprint: str) -> str:
     return f"{layout.DATA}{fingerprint}/"
 
 
+def pack_name(number: int) -> str:
+    return f"images-{number:05d}.bin"
+
+
 def digest(content: bytes | bytearray) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
 def attach(sequence: FlaggedTokens, attachment: bytes) -> FlaggedTokens:
-    """Returns the sequence followed by the words of an attachment."""
+    """Returns the example followed by the words of an attachment."""
     triples = np.frombuffer(attachment + b" " * (-len(attachment) % 3), np.uint8).reshape(-1, 3)
     return np.concatenate([sequence, np.pad(triples, ((0, 0), (0, 1))).view("<u4").ravel() | _ATTACHED_FLAGS])
 
 
-def detach(words: FlaggedTokens) -> tuple[FlaggedTokens, bytes]:
-    """Returns the tokens of a stored sequence, and its attachment, which may be empty."""
-    if not len(words) or words[-1] < _ATTACHED_FLAGS:
-        return words, b""
-    end = int(np.argmax(words >= _ATTACHED_FLAGS))
-    return words[:end], words[end:].astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3].tobytes()
+def detach(words: FlaggedTokens) -> tuple[FlaggedTokens, dict[int, bytes]]:
+    """Returns the tokens of a stored sequence, and the attachments by the number of their example."""
+    if not (is_attached := words >= _ATTACHED_FLAGS).any():
+        return words, {}
+    examples = np.cumsum((words & _ATTACHED_FLAGS) == START_FLAG) - 1
+    spans = np.flatnonzero(np.diff(is_attached, prepend=False, append=False)).reshape(-1, 2).tolist()
+    triples = words.astype("<u4").view(np.uint8).reshape(-1, 4)[:, :3]
+    return words[~is_attached], {int(examples[start]): triples[start:end].tobytes() for start, end in spans}
 
 
 def unpack(shard: Shard, stored: bytes) -> list[FlaggedTokens] | None:

@@ -1,14 +1,17 @@
 """The summary of a preparation: its counts, warnings and first example, as `orch data` shows them."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.shards import FlaggedTokens
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
+from orchestrator.models.images import layout_of
 from orchestrator.runs.records import codec
-from orchestrator.runs.records.training_inputs import DataInfo
+from orchestrator.runs.records.training_inputs import DataInfo, ImageProcessor
 
 TextSpans = tuple[tuple[str, bool], ...]  # This is an example as spans of text, each with whether it is trained.
 
@@ -48,13 +51,23 @@ class Summary(codec.Record):
     # If a source has too many rows that are cut or dropped for their length, this names it with their count.
     too_long: str = ""
     lost_share: float = 0.0  # This is the highest share of cut or dropped rows in any source.
+    # This maps each folder that images were read from to its `folder_version`.
+    image_folders: dict[str, str] = {}
 
 
-def decode_example(example: FlaggedTokens, tokenizer: ModelTokenizer) -> TextSpans:
-    """Returns an example's text, split into its trained and untrained spans."""
+def decode_example(example: FlaggedTokens, tokenizer: ModelTokenizer, images: Sequence[LoadedImage] = ()) -> TextSpans:
+    """Returns an example's text, split into its trained and untrained spans. An image shows as its size and cost."""
     ids, trained = (example & shards.TOKEN_MASK).tolist(), (example & shards.TRAINED_FLAG).astype(bool)
     ends = [*(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
     # Each span is decoded from the example's start, since a token's spaces depend on what precedes it.
     texts = ["", *(tokenizer.backend.decode(ids[:end], skip_special_tokens=False) for end in ends)]
-    spans = (text[len(before) :] for before, text in pairwise(texts))
+    spans = [text[len(before) :] for before, text in pairwise(texts)]
+    for number, image in enumerate(images, 1):
+        assert isinstance(tokenizer.image_processor, ImageProcessor)
+        layout, backend = layout_of(tokenizer.image_processor), tokenizer.backend
+        tokens = backend.encode(layout.text(image.size, tokenizer.special_tokens).strip()).ids
+        shown = "[image {}: {} x {} pixels, {:,} tokens]".format(number, *layout.scaled(image.size), len(tokens))
+        text = backend.decode(tokens, skip_special_tokens=False).strip()
+        if (at := next((index for index, span in enumerate(spans) if text in span), None)) is not None:
+            spans[at] = spans[at].replace(text, shown, 1)
     return tuple((text, bool(trained[end - 1])) for text, end in zip(spans, ends, strict=True))

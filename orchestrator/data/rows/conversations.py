@@ -7,8 +7,9 @@ import json
 from typing import Any
 
 from orchestrator.data.rows.cells import as_bool, as_structure, as_text, is_blank, is_flag, undo_arrow_changes
+from orchestrator.data.rows.images import IMAGE_PART_TYPES, NO_MEDIA, image_in, images_in, is_media, with_own_images
 from orchestrator.data.rows.tool_calls import read_calls
-from orchestrator.data.rows.turns import Turn
+from orchestrator.data.rows.turns import IMAGE_MARK, Turn
 from orchestrator.data.tally import Remark
 from orchestrator.messages.errors import InputError
 
@@ -35,7 +36,7 @@ _MASK_KEYS = ("mask", "masked")
 _METADATA_KEYS = ("role", "from", "type", "name", "id", "call_id", "tool_call_id", "status", "index", "timestamp")
 _KNOWN_KEYS = frozenset(
     (*_METADATA_KEYS, *_CONTENT_KEYS, *_REASONING_NAMES, *_WEIGHT_KEYS, *_MASK_KEYS, "tool_calls", "function_call")
-)
+) | {"images", "image"}
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
@@ -127,11 +128,13 @@ def _read_turns(fields: dict[str, Any], role: str, where: str, what: str, remark
     if not (calls or thoughts) and fields.keys().isdisjoint(_CONTENT_KEYS):
         raise InputError(f"{where}: {what} has no content.")
     for key in [key for key in fields if key not in _KNOWN_KEYS] + [key for key in filled if fields[key] != content]:
+        if is_media(key) and not is_blank(fields[key]):
+            raise InputError(f"{where}: {what} has {key:.40}. {NO_MEDIA}")
         if not is_blank(fields[key]):
             remark(f"the key {key:.40} of a message is not used")
-    texts, results, is_trainable = [], [], _is_trainable(fields, remark)
+    texts, images, results, is_trainable = [], [], [], _is_trainable(fields, remark)
     for part in _parts(content, role, where, what):
-        kind, value = part.get("type") or "text", _part_value(part)
+        kind, value = _part_type(part), _part_value(part)
         if not _is_trainable(part, remark) and is_trainable:
             remark("a turn is only partly marked as not to be trained, so none of it is")
             is_trainable = False
@@ -150,9 +153,13 @@ def _read_turns(fields: dict[str, Any], role: str, where: str, what: str, remark
             calls += read_calls(value or _call_in(part), where, what, remark)
         elif kind in _RESULT_NAMES:
             call_id = as_text(part.get("tool_use_id") or part.get("tool_call_id"), where, what)
-            results.append(Turn("tool", _text(value, where, what), call_id=call_id))
+            results += _read_turns({"content": value, "call_id": call_id, "name": ""}, "tool", where, what, remark)
+        elif kind in IMAGE_PART_TYPES:
+            texts.append(IMAGE_MARK)
+            images.append(image_in(part))
         else:
-            raise InputError(f"{where}: {what} has a part that is not text. Images and sound cannot be trained on.")
+            known = NO_MEDIA if is_media(kind) else "Only text and images can be trained on."
+            raise InputError(f"{where}: {what} has a part of the type {kind:.40}. {known}")
     text, reasoning = "".join(texts), "\n\n".join(dict.fromkeys(filter(str.strip, thoughts)))
     if role != "assistant" and (calls or reasoning):
         remark("the reasoning or tool calls of a message that is not the assistant's are not used")
@@ -165,7 +172,12 @@ def _read_turns(fields: dict[str, Any], role: str, where: str, what: str, remark
     name, call_id = (
         as_text(v, where, what) for v in (fields.get("name"), fields.get("tool_call_id") or fields.get("call_id"))
     )
-    return results + ([Turn(role, text, reasoning, calls, trained, name, call_id)] if text or not results else [])
+    turn = Turn(role, text, reasoning, calls, trained, name, call_id, images=tuple(images))
+    if listed := [image for key in ("images", "image") for image in images_in(fields.get(key), where, what)]:
+        if images:
+            raise InputError(f"{where}: {what} has images both as parts and under a key of its own. Keep one kind.")
+        turn = with_own_images(turn, listed, where)
+    return results + ([turn] if turn.text or not results else [])
 
 
 def _call_in(fields: dict[str, Any]) -> dict[str, Any]:
@@ -192,11 +204,18 @@ def _parts(content: Any, role: str, where: str, what: str) -> list[dict[str, Any
     """Returns a message's content as a list of typed parts."""
 
     def is_part(item: Any) -> bool:
-        return isinstance(item, dict) and (role != "tool" or item.get("type") in (*_TEXT_PART_TYPES, *_RESULT_NAMES))
+        known_types = (*_TEXT_PART_TYPES, *_RESULT_NAMES, *IMAGE_PART_TYPES)
+        return isinstance(item, dict) and (role != "tool" or item.get("type") in known_types)
 
     if isinstance(content, list) and all(map(is_part, content)) and (content or role != "tool"):
         return content
     return [{"text": _text(content, where, what) if role == "tool" else content}]
+
+
+def _part_type(part: dict[str, Any]) -> str:
+    """Returns the part's type. Qwen's API leaves it out, and names a part's only key after it."""
+    named = (key for key, value in part.items() if (key in IMAGE_PART_TYPES or is_media(key)) and not is_blank(value))
+    return str(part.get("type") or next(named, "text"))
 
 
 def _part_value(part: dict[str, Any]) -> Any:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from orchestrator.data.formats.row import Row
+from orchestrator.data.rows.cells import is_blank
+from orchestrator.data.rows.images import with_images
 from orchestrator.data.rows.parse import Skipped, answer_turns, parse_row
 from orchestrator.data.rows.shapes import RowShape
 from orchestrator.data.rows.turns import Conversation, Turn
@@ -18,13 +20,17 @@ def combined_shape(chosen: RowShape, rejected: RowShape) -> RowShape:
     answers = f"{chosen.columns.get('completion') or 'its last answer'} over {rejected.columns['completion']}"
     unused = tuple(name for name in chosen.unused if name in rejected.unused)
     columns = tuple((rejected.columns | {"completion": answers}).items())
-    return _cached_shape(columns, unused, tuple(name for name in chosen.ignored if name in unused))
+    return _cached_shape(
+        columns, unused, tuple(name for name in chosen.ignored if name in unused), chosen.image_columns
+    )
 
 
 @lru_cache(maxsize=1024)
-def _cached_shape(columns: tuple[tuple[str, str], ...], unused: tuple[str, ...], ignored: tuple[str, ...]) -> RowShape:
+def _cached_shape(
+    columns: tuple[tuple[str, str], ...], unused: tuple[str, ...], ignored: tuple[str, ...], images: tuple[str, ...]
+) -> RowShape:
     """Returns the same object for equal arguments, since the encoder compares shapes by identity."""
-    return RowShape(dict(columns), unused, ignored)
+    return RowShape(dict(columns), unused, ignored, image_columns=images)
 
 
 def parse_pair(row: Row, chosen: RowShape, rejected: RowShape, remark: Remark) -> list[Conversation] | list[str]:
@@ -34,7 +40,8 @@ def parse_pair(row: Row, chosen: RowShape, rejected: RowShape, remark: Remark) -
     """
     if chosen.columns.keys().isdisjoint(("completion", "messages")):
         raise InputError(f"{row.where}: this row has no chosen answer. Name its column with data.completion.")
-    if rejected.columns.keys().isdisjoint(("prompt", "history", "system")):
+    image_cells = {name: row.fields[name] for name in chosen.image_columns}
+    if rejected.columns.keys().isdisjoint(("prompt", "history", "system")) and all(map(is_blank, image_cells.values())):
         answers = [answer_turns(row, shape, remark) for shape in (chosen, rejected)]
         if all(isinstance(row.fields.get(side.columns["completion"]), str) for side in (chosen, rejected)) and all(
             len(turns) == 1 and turns[0].trained for turns in answers
@@ -42,7 +49,10 @@ def parse_pair(row: Row, chosen: RowShape, rejected: RowShape, remark: Remark) -
             return [turns[0].text for turns in answers]
     better = _conversation(row, chosen, remark)
     if "messages" in chosen.columns:
-        worse = replace(better, turns=_with_other_answer(better.turns, answer_turns(row, rejected, remark)))
+        answer = answer_turns(row, rejected, remark)
+        if any(turn.role == "user" or turn.images for turn in answer):
+            answer = with_images(answer, row, image_cells, chosen.image_settings, remark)
+        worse = replace(better, turns=_with_other_answer(better.turns, answer))
     else:
         worse = _conversation(row, rejected, remark)
     return _train_only_differences(better, worse)

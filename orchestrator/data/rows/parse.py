@@ -1,7 +1,7 @@
 """Parse a row, whose columns `shapes.py` has identified, as plain text, a conversation or token ids."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import xxhash
 from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.cells import as_bool, as_structure, as_text, is_blank, undo_arrow_changes
 from orchestrator.data.rows.conversations import ROLES, read_messages
+from orchestrator.data.rows.images import with_images
 from orchestrator.data.rows.shapes import (
     FINISH_REASON,
     PAIRS_ADVICE,
@@ -19,7 +20,7 @@ from orchestrator.data.rows.shapes import (
 )
 from orchestrator.data.rows.token_ids import TokenRow, read_token_ids
 from orchestrator.data.rows.tool_calls import read_tools
-from orchestrator.data.rows.turns import Conversation, Turn
+from orchestrator.data.rows.turns import TYPED_MARK, Conversation, Turn
 from orchestrator.data.splits import split_of
 from orchestrator.data.tally import Remark
 from orchestrator.messages.errors import InputError
@@ -39,13 +40,17 @@ class TooLong(Skipped):
     """The row is skipped, but would be trained with a longer `data.seq_len`."""
 
 
-def row_key(content: str | Conversation | TokenRow) -> int:
-    """Returns a hash that a row shares with its copies, whatever their formats and their system messages."""
+def row_key(content: str | Conversation | TokenRow, image_keys: Sequence[int] = ()) -> int:
+    """Returns a hash that a row shares with its copies, whatever their formats and their system messages.
+
+    `image_keys` are the hashes of its images' files.
+    """
     if isinstance(content, TokenRow):
         return xxhash.xxh3_64_intdigest(content.ids.tobytes())
     if isinstance(content, Conversation):
         turns = (turn for turn in content.turns if turn.role != "system")
         content = "\0".join(f"{turn.role}\0{turn.text.strip()}\0{[call[:2] for call in turn.calls]}" for turn in turns)
+        content += "".join(f"\0{key}" for key in image_keys)
     return xxhash.xxh3_64_intdigest(content.strip().encode(errors="surrogatepass"))
 
 
@@ -54,13 +59,19 @@ def parse_row(row: Row, shape: RowShape, remark: Remark) -> str | Conversation |
     if shape.split_column and (split := split_of(str(row.fields[shape.split_column]))) not in (None, "train"):
         raise Skipped(f"the column {shape.split_column} says {split}. To train on every split, set data.split=all")
     cells = _Cells(row, shape, remark)
+    image_cells = {name: row.fields[name] for name in shape.image_columns}
+    has_images = not all(map(is_blank, image_cells.values()))
     if "text" in shape.columns:
         if not (text := cells.text("text")).strip():
             raise Skipped("the text is empty")
+        if has_images:
+            return Conversation(with_images(_caption(text, row.where), row, image_cells, shape.image_settings, remark))
         if cells.looks_like_messages("text"):
             remark(f"{shape.columns['text']} looks like messages, but is trained as plain text, brackets and all")
         return text
     if "ids" in shape.columns:
+        if has_images or not is_blank(row.fields.get("pixel_values")):
+            raise InputError(f"{row.where}: token ids cannot go with images. Give the rows as text, with their images.")
         if is_blank(cells.get("ids")):
             raise Skipped("there are no tokens")
         return read_token_ids(cells.values, shape.columns, row.where)
@@ -72,18 +83,29 @@ def parse_row(row: Row, shape: RowShape, remark: Remark) -> str | Conversation |
     turns = cells.messages("messages") if "messages" in shape.columns else _prompt_and_answer_turns(cells, remark)
     if shape.pairs and not (turns and turns[-1].trained):
         raise InputError(f"{row.where}: {PAIRS_ADVICE}")
-    first_answer = next((index for index, turn in enumerate(turns) if turn.trained), None)
-    if first_answer is None:
+    if not any(turn.trained for turn in turns):
         raise Skipped("there is no answer")
     if (system := cells.text("system")).strip():
         if turns[0].role != "system":
-            turns, first_answer = [Turn("system", system), *turns], first_answer + 1
+            turns = [Turn("system", system), *turns]
         elif turns[0].text.strip() != system.strip():
             remark(f"the column {shape.columns['system']} is not used, as the conversation has a system message")
-    if first_answer == 0 or any(turn.role == "user" and not turn.text.strip() for turn in turns):
+    turns = with_images(turns, row, image_cells, shape.image_settings, remark)
+    if turns[0].trained or any(turn.role == "user" and not turn.text.strip() for turn in turns):
         remark("the prompt is empty, so the answer is trained after no question")
     tools = read_tools(cells.values["tools"], row.where) if "tools" in shape.columns else None
     return Conversation(turns, tools, cells.settings())
+
+
+def _caption(text: str, where: str) -> list[Turn]:
+    """Returns the turns of a row that has images and plain text. The images are the question, and the text answers."""
+    marks = re.match(rf"(\s*{TYPED_MARK})*\s*", text)
+    assert marks
+    if TYPED_MARK in (caption := text[marks.end() :]):
+        raise InputError(f"{where}: plain text can only follow its images. Give other rows as messages.")
+    if not caption:
+        raise Skipped("the text is empty")
+    return [Turn("user", TYPED_MARK * marks[0].count(TYPED_MARK)), Turn("assistant", caption, trained=True)]
 
 
 def answer_turns(row: Row, shape: RowShape, remark: Remark) -> list[Turn]:
@@ -112,8 +134,10 @@ def _without_repeated_prompt(context: list[Turn], answer: list[Turn]) -> tuple[l
 
     Preference data often gives each answer as the whole conversation.
     """
-    answer_texts = [(turn.role, turn.text.strip()) for turn in answer]
-    prompt_texts = [(turn.role, turn.text.strip()) for turn in context if turn.role != "system" and turn.text.strip()]
+    answer_texts = [(turn.role, turn.shown_text.strip()) for turn in answer]
+    prompt_texts = [
+        (turn.role, turn.shown_text.strip()) for turn in context if turn.role != "system" and turn.text.strip()
+    ]
     for start in range(len(answer_texts) - len(prompt_texts) + 1):
         if answer_texts[start : start + len(prompt_texts)] == prompt_texts:
             system_turns = [turn for turn in context if turn.role == "system" and answer[0].role != "system"]

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from orchestrator.data.formats.row import MAX_COLUMNS, Row
 from orchestrator.data.rows.cells import is_blank, is_flag
+from orchestrator.data.rows.images import ImageSettings, image_columns
 from orchestrator.data.rows.multiple_choice import has_options
 from orchestrator.data.splits import split_of
 from orchestrator.messages.errors import InputError, did_you_mean
@@ -72,10 +74,16 @@ class RowShape:
     ignored: tuple[str, ...]  # These unused columns hold something that could have changed what is trained.
     pairs: bool = False  # The row has a chosen and a rejected answer, and no completion was named.
     split_column: str | None = None  # This column may say that the row belongs to a held-out split.
+    image_columns: tuple[str, ...] = ()
+    image_settings: ImageSettings = ImageSettings()
 
     @cached_property
     def name(self) -> str:
         """A description for the user, like "instruction + input -> output"."""
+        return self._text_name + (f", with images in {' + '.join(self.image_columns)}" if self.image_columns else "")
+
+    @property
+    def _text_name(self) -> str:
         if "completion" not in self.columns:
             part = next(part for part in ("messages", "text", "ids") if part in self.columns)
             kind = {"messages": "conversations", "text": "plain text", "ids": "token ids"}[part]
@@ -114,12 +122,21 @@ def shape_of(row: Row, source: DataSource, completion: str | None = None) -> Row
         )
     blank = frozenset(name for name, value in row.fields.items() if is_blank(value))
     thoughts = tuple(name for name in _named_for_reasoning(names) if _is_thought(row.fields[name], row.is_table))
+    given = names, blank, thoughts, source.prompt, completion or source.completion, source.text, source.split
     try:
-        return _find_shape(
-            names, blank, thoughts, source.prompt, completion or source.completion, source.text, source.split
-        )
+        unused = _find_shape(*given).unused
     except _NoShape as error:
         raise InputError(f"{row.where}: {error}") from None
+    settings = ImageSettings(source.images, source.image_folder, source.fetch_urls, source.path, source.revision)
+    return _with_image_columns(given, image_columns(row, unused, settings) if unused else (), settings)
+
+
+@lru_cache(maxsize=128)
+def _with_image_columns(given: tuple[Any, ...], columns: tuple[str, ...], settings: ImageSettings) -> RowShape:
+    """Takes the arguments of `_find_shape`. Equal arguments give the same object, as the encoder expects."""
+    shape = _find_shape(*given)
+    unused, ignored = (tuple(name for name in names if name not in columns) for names in (shape.unused, shape.ignored))
+    return replace(shape, unused=unused, ignored=ignored, image_columns=columns, image_settings=settings)
 
 
 def pair_shapes(row: Row, source: DataSource) -> tuple[RowShape, RowShape]:

@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import compress, pairwise
+from itertools import compress, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.shards import FlaggedTokens
 from orchestrator.data.tally import Tally
@@ -24,17 +25,23 @@ class Chunk(NamedTuple):
     keys: NDArray[np.uint64]  # This is the `row_key` of the example's row.
     tally: Tally
     attachments: Sequence[bytes] = ()  # This is empty, or has the JSON that is stored with each example.
+    images: Sequence[tuple[LoadedImage, ...]] = ()  # This is empty, or has the images that each example shows.
 
     def examples(self, together: int = 1) -> Iterator[FlaggedTokens]:
         """Yields the examples. With `together` above 1, that many neighbours are joined, as the sides of a pair are."""
         ends = np.cumsum(self.lengths)[together - 1 :: together].tolist()
         return (self.flagged_tokens[start:end] for start, end in pairwise([0, *ends]))
 
+    def with_images(self) -> Iterator[tuple[FlaggedTokens, tuple[LoadedImage, ...]]]:
+        """Yields each example with the images that it shows."""
+        return zip(self.examples(), self.images or repeat(()), strict=False)
+
     def select(self, wanted: NDArray[np.bool_]) -> "Chunk":
         """Returns a chunk of the examples that are marked in `wanted`."""
         flagged_tokens = self.flagged_tokens[np.repeat(wanted, self.lengths)]
         columns = self.lengths[wanted], self.starts_row[wanted], self.keys[wanted]
-        return Chunk(flagged_tokens, *columns, self.tally, list(compress(self.attachments, wanted)))
+        attachments, images = list(compress(self.attachments, wanted)), list(compress(self.images, wanted))
+        return Chunk(flagged_tokens, *columns, self.tally, attachments, images)
 
 
 class ChunkBuilder:
@@ -47,6 +54,7 @@ class ChunkBuilder:
         self.key = 0  # The caller sets this to the `row_key` of the row that it is adding.
         self.attachment = b""  # The caller sets this for every row or for none.
         self._attachments: list[bytes] = []
+        self._images: dict[int, tuple[LoadedImage, ...]] = {}  # The keys are the numbers of examples.
 
     def add(self, ids: Sequence[int] | FlaggedTokens, span_lengths: Sequence[int], *, starts_row: bool) -> None:
         """Adds an example. `span_lengths` alternate, starting with an untrained span and ending with a trained one."""
@@ -60,6 +68,11 @@ class ChunkBuilder:
         if self.attachment:
             self._attachments.append(self.attachment)
         self._span_lengths.extend(span_lengths)
+
+    def show(self, images: tuple[LoadedImage, ...]) -> None:
+        """Gives the last example its images."""
+        if images:
+            self._images[len(self._lengths) - 1] = images
 
     def add_marked(self, ids: FlaggedTokens, trained: NDArray[np.bool_], *, starts_row: bool) -> None:
         """Adds an example whose trained tokens are given as a mask."""
@@ -89,4 +102,5 @@ class ChunkBuilder:
         starts = np.cumsum(lengths) - lengths
         flagged_tokens[starts] = flagged_tokens[starts] & shards.TOKEN_MASK | shards.START_FLAG
         starts_row, keys = np.array(self._starts_row, np.bool_), np.array(self._keys, np.uint64)
-        return Chunk(flagged_tokens, lengths, starts_row, keys, tally, self._attachments)
+        images = [self._images.get(number, ()) for number in range(len(lengths))] if self._images else []
+        return Chunk(flagged_tokens, lengths, starts_row, keys, tally, self._attachments, images)

@@ -3,10 +3,10 @@
 A batch of rows is encoded independently of all others, so batches can be spread over processes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from orchestrator.data.chat.renderer import ContentLost, Rendered
 from orchestrator.data.chat.template import TemplateRefused
 from orchestrator.data.formats.plain import split_passages
 from orchestrator.data.formats.row import Passage, Row
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared.shards import FlaggedTokens
 from orchestrator.data.rows.parse import Skipped, TooLong, parse_row, row_key
 from orchestrator.data.rows.shapes import RowShape, shape_of
@@ -22,6 +23,7 @@ from orchestrator.data.rows.turns import Conversation
 from orchestrator.data.tally import Tally
 from orchestrator.data.tokenizing.chunks import Chunk, ChunkBuilder
 from orchestrator.data.tokenizing.continuation import ContinuationTokenizer
+from orchestrator.data.tokenizing.image_tokens import ImageTokens
 from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
@@ -46,6 +48,7 @@ class PendingSide(NamedTuple):
     remarks: dict[str, None]  # The dict serves as an ordered set of the row's warnings.
     key: int  # This is the `row_key`.
     attachment: bytes = b""
+    images: Sequence[LoadedImage] = ()
 
     @property
     def rendered_chars(self) -> int:
@@ -61,6 +64,16 @@ class Encoder:
     def __init__(self, tokenizer: ModelTokenizer, seq_len: int, text_len: int | None = None) -> None:
         """Rows of plain text are split at `text_len` tokens, which defaults to `seq_len`."""
         self._tokenizer, self._seq_len, self._text_len = tokenizer, seq_len, text_len or seq_len
+        self.images = ImageTokens(tokenizer)
+
+    def for_measuring(self) -> Self:
+        """Makes the encoder read only the headers of images, which say how many tokens they take."""
+        self.images = ImageTokens(self._tokenizer, header_only=True)
+        return self
+
+    @property
+    def reads_images(self) -> bool:
+        return not isinstance(self._tokenizer.image_processor, str)
 
     @property
     def eos_id(self) -> int:
@@ -110,14 +123,15 @@ class Encoder:
             for remark in sides[0].remarks:
                 tally.remark(sides[0].where, remark)
 
-    def whole_example(self, where: str, conversation: Conversation) -> FlaggedTokens:
-        """Returns the last example of a conversation. Raises Skipped if it would be truncated, or has no answer."""
+    def whole_example(self, where: str, conversation: Conversation) -> tuple[FlaggedTokens, Sequence[LoadedImage]]:
+        """Returns a conversation's last example and its images. Raises Skipped if it is too long, or has no answer."""
         tally, builder = Tally(), ChunkBuilder()
         side = self._pending_side(where, conversation, {}, tally)
         self._add_side(side, self._continuation.encode(side.pieces), builder, tally)
         if tally.truncated:
             raise Skipped(f"it has over {self._seq_len:,} tokens")
-        return list(builder.finish(tally).examples())[-1]
+        chunk = builder.finish(tally)
+        return list(chunk.examples())[-1], chunk.images[-1] if chunk.images else ()
 
     def passages(self, passages: list[Passage], *, first: bool) -> FlaggedTokens:
         """Returns the tokens of consecutive passages of a text file, which is one document.
@@ -141,7 +155,9 @@ class Encoder:
     def _pending_side(
         self, where: str, content: str | Conversation | TokenRow, remarks: dict[str, None], tally: Tally
     ) -> PendingSide:
-        key = row_key(content)
+        images = self.images.load(where, content) if isinstance(content, Conversation) else []
+        tally.image_folders.update(image.folder for image in images if image.folder)
+        key = row_key(content, [image.key for image in images])
         if isinstance(content, TokenRow):
             return PendingSide(where, content, [], remarks, key)
         if isinstance(content, str):
@@ -152,13 +168,15 @@ class Encoder:
         render_remarks: dict[str, None] = {}
         rendered = self._render(where, content, render_remarks, tally)
         remarks |= render_remarks
+        if images:
+            rendered = self.images.expand(where, content, rendered, images)
         max_chars = self._seq_len * _MAX_TOKEN_CHARS
         pieces = [
             (before, _check_encodable(text[:max_chars], where))
             for example in rendered.examples
             for before, text in pairwise(["", *example])
         ]
-        return PendingSide(where, rendered, pieces, remarks, key)
+        return PendingSide(where, rendered, pieces, remarks, key, images=images)
 
     def _render(self, where: str, conversation: Conversation, remarks: dict[str, None], tally: Tally) -> Rendered:
         """Renders a conversation with the chat template. Raises Skipped if the template cannot hold it."""
@@ -195,7 +213,7 @@ class Encoder:
 
     def _add_side(self, side: PendingSide, encoded: list[list[int]], builder: ChunkBuilder, tally: Tally) -> None:
         if isinstance(side.content, Rendered):
-            self._add_chat(side.where, side.content, iter(encoded), builder, tally)
+            self._add_chat(side, side.content, iter(encoded), builder, tally)
         elif isinstance(side.content, TokenRow):
             self._add_tokens(side.where, side.content, builder, tally)
         elif len(ids := self._document(encoded, first=True, last=True)) < 2:
@@ -216,7 +234,7 @@ class Encoder:
         return ids
 
     def _add_chat(
-        self, where: str, rendered: Rendered, encoded: Iterator[list[int]], builder: ChunkBuilder, tally: Tally
+        self, side: PendingSide, rendered: Rendered, encoded: Iterator[list[int]], builder: ChunkBuilder, tally: Tally
     ) -> None:
         added, truncated, max_chars = 0, rendered.cut_short, self._seq_len * _MAX_TOKEN_CHARS
         for example in rendered.examples:
@@ -228,14 +246,21 @@ class Encoder:
                 span_lengths.append(min(len(piece), room))
             # An example's first token is never a target, so the example needs another trained token.
             if sum(span_lengths[1::2]) > (span_lengths[0] == 0):
+                if side.images and len(ids) == self._seq_len:  # The cut may have fallen within a later image.
+                    del span_lengths[
+                        max(index for index, length in enumerate(span_lengths) if length and index % 2) + 1 :
+                    ]
+                    del ids[sum(span_lengths) :]
                 builder.add(ids, span_lengths + [0] * (len(span_lengths) % 2), starts_row=not added)
+                builder.show(self.images.shown_in(side.where, ids, side.images) if side.images else ())
                 added += 1
         if not added:
-            raise TooLong(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens)")
+            hint = ". A lower data.max_image_pixels shortens it" * bool(side.images)
+            raise TooLong(f"the prompt alone fills data.seq_len ({self._seq_len:,} tokens){hint}")
         tally.split += added > 1
         tally.stop_tokens.update(self._tokenizer.backend.token_to_id(stop) for stop in rendered.stops if stop)
         if truncated:
-            tally.truncate(where)
+            tally.truncate(side.where)
 
     def _add_tokens(self, where: str, row: TokenRow, builder: ChunkBuilder, tally: Tally) -> None:
         tokenizer, seq_len = self._tokenizer, self._seq_len

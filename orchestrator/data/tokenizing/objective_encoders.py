@@ -61,7 +61,7 @@ class PairEncoder(Encoder):
             self._add_texts(sides[0], iter(encoded), pair_builder, pair_tally)
         else:
             super()._add_row(sides, encoded, pair_builder, pair_tally)
-        examples = list(pair_builder.finish(pair_tally).examples())
+        examples = list((pair := pair_builder.finish(pair_tally)).examples())
         if len(examples) != len(sides):
             raise Skipped("the chat template rewrites earlier answers, so a pair can differ only in its last one")
         if np.array_equal(examples[0], examples[1]):
@@ -69,6 +69,7 @@ class PairEncoder(Encoder):
             raise TooLong(reason) if pair_tally.truncated else Skipped(SAME_ANSWERS)
         for index, example in enumerate(examples):
             builder.add_marked(example & shards.TOKEN_MASK, example >= shards.TRAINED_FLAG, starts_row=not index)
+            builder.show(pair.images[index] if pair.images else ())
         tally.stop_tokens |= pair_tally.stop_tokens
         if pair_tally.truncated:
             tally.truncate(sides[0].where)
@@ -142,6 +143,11 @@ class PromptEncoder(Encoder):
 
     def _pending_sides(self, row: Row, shape: RowShape, remarks: dict[str, None], tally: Tally) -> list[PendingSide]:
         prompt, last_answer = parse_prompt(row, self._source, self._prompt_shape, remarks.setdefault)
+        if prompt.images:
+            raise InputError(
+                f"{row.where}: this row has an image, and `objective: {self._objective.name}` takes only text. "
+                f"sft, dpo and kto take images. {self._prompt_shape.image_settings.how_to_ignore}"
+            )
         attached: dict[str, Any] = {"text": prompt.turns[-1].text}
         if self._objective.has_reward:
             attached["reference"] = reference_in(row, self._source) or last_answer or None

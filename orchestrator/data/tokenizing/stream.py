@@ -19,6 +19,7 @@ from orchestrator.data.formats import read_rows
 from orchestrator.data.formats.row import Passage, Row
 from orchestrator.data.prepared.shards import FlaggedTokens
 from orchestrator.data.process_pool import ProcessPool, usable_cores
+from orchestrator.data.rows.images import IMAGE_SUFFIX
 from orchestrator.data.rows.multiple_choice import rewrite_multiple_choice
 from orchestrator.data.rows.shapes import could_be_header
 from orchestrator.data.tally import Tally
@@ -36,6 +37,8 @@ FEW_ROWS = 100_000  # Up to this many rows are read from a remote file in place,
 TEXT_FILE_SHAPE = "plain text"  # A tally lists a text file under this name among its row shapes.
 # Its multiples fall evenly over [0, 1), so rows that are chosen by them follow no pattern in the data.
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+# A row's images take far more room and time than their paths. So each such word in a row counts for this many bytes.
+_IMAGE_WORD, _IMAGE_WORD_BYTES = re.compile(f"image|img|photo|picture|{IMAGE_SUFFIX}".encode(), re.I), BATCH_BYTES // 16
 _MAX_SAMPLED_BYTES = 1_000_000_000
 _MIN_SAMPLED_FILES = 8
 _LINE_START = re.compile(r"^[^\S\n]*\S", re.MULTILINE)
@@ -136,7 +139,6 @@ class ChunkStream:
                 if item is None:
                     break
                 waiting.append(item)
-                self._bytes += sum(map(len, item.rows)) if isinstance(item, _Batch) else 0
                 if self._cores > 1 and self._bytes > POOL_FROM_BYTES:
                     self._pool = self._pool or ProcessPool(self._work, self._cores)
                     waiting = deque(
@@ -209,7 +211,8 @@ class ChunkStream:
                     tally.rows, tally.shapes[TEXT_FILE_SHAPE], batch = rows, None, batch._replace(passages=True)
                     tally.stop_tokens.add(self._encoder.eos_id)
                 batch.rows.append(pickle.dumps(item))
-                if (n_bytes := n_bytes + len(batch.rows[-1])) >= BATCH_BYTES:
+                self._bytes += (row_bytes := self._work_bytes(batch.rows[-1]))
+                if (n_bytes := n_bytes + row_bytes) >= BATCH_BYTES:
                     yield batch
                     batch, n_bytes = _Batch(source, []), 0
         except OrchError:
@@ -220,6 +223,11 @@ class ChunkStream:
             tally.note(f"{file.name} has no rows.")
         yield _FileEnd(file, tally)
         return rows
+
+    def _work_bytes(self, pickled: bytes) -> int:
+        """Returns how much a row counts towards a batch."""
+        may_name_images = self._encoder.reads_images and len(pickled) < BATCH_BYTES
+        return len(pickled) + (_IMAGE_WORD_BYTES * len(_IMAGE_WORD.findall(pickled)) if may_name_images else 0)
 
 
 def _stride(files: Sequence[InputFile]) -> int:

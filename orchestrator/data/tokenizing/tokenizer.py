@@ -14,10 +14,12 @@ from orchestrator.data.chat.renderer import Renderer
 from orchestrator.data.chat.template import DEFAULT_TEMPLATE, ChatTemplate, TemplateRefused
 from orchestrator.data.tokenizing import limits
 from orchestrator.files import hub
-from orchestrator.messages.errors import InputError
+from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.config import parse_settings
 from orchestrator.models.files import model_file
+from orchestrator.models.images import read_image_processor
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.training_inputs import ImageProcessor
 from orchestrator.text.decoding import read_bytes, read_text
 
 _CONFIG_FILE = "tokenizer_config.json"
@@ -43,7 +45,16 @@ def load_tokenizer(recipe: Recipe) -> "ModelTokenizer":
         )
     recipe_templates = recipe.data and recipe.data.chat_template
     added = recipe.data.add_tokens if recipe.data else ()
-    return ModelTokenizer(name, files, added, _templates_of(recipe_templates) if recipe_templates else None)
+    images = find_image_processor(recipe.model or name, recipe.revision, recipe.data and recipe.data.max_image_pixels)
+    return ModelTokenizer(name, files, added, _templates_of(recipe_templates) if recipe_templates else None, images)
+
+
+def find_image_processor(model: str, revision: str | None, max_pixels: int | None) -> ImageProcessor | str:
+    """Returns `ModelTokenizer.image_processor`. What is wrong with it matters only once a row has an image."""
+    try:
+        return read_image_processor(model, revision, max_pixels)
+    except OrchError as error:
+        return str(error).rstrip(".")
 
 
 def _model_files(name: str, revision: str | None, wanted: tuple[str, ...]) -> dict[str, bytes]:
@@ -83,10 +94,12 @@ class ModelTokenizer:
     files: dict[str, bytes]
     added: tuple[str, ...] = ()  # These are the tokens of `data.add_tokens`.
     recipe_templates: dict[str, str] | None = None  # The templates of `data.chat_template` replace the model's own.
+    # A text says why the model can be given no images.
+    image_processor: ImageProcessor | str = "the model reads only text"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the fields, so that another process parses the files for itself."""
-        return ModelTokenizer, (self.name, self.files, self.added, self.recipe_templates)
+        return ModelTokenizer, (self.name, self.files, self.added, self.recipe_templates, self.image_processor)
 
     @cached_property
     def backend(self) -> Any:
@@ -134,7 +147,10 @@ class ModelTokenizer:
                 name: content.decode("utf-8-sig", "replace") for name, content in saved.items() if content is not None
             }
             return {name: text.replace("\r\n", "\n") for name, text in texts.items()}
-        configured = self._config.get("chat_template") or self._settings("chat_template.json").get("chat_template")
+        configured = self._config.get("chat_template")
+        # An older model for images may have a template for text alone here, and its processor's in a file of its own.
+        if not configured or (isinstance(self.image_processor, ImageProcessor) and "image" not in str(configured)):
+            configured = self._settings("chat_template.json").get("chat_template") or configured
         if isinstance(configured, list):
             configured = {entry.get("name"): entry.get("template") for entry in configured if isinstance(entry, dict)}
         named = configured if isinstance(configured, dict) else {"default": configured}
@@ -239,9 +255,9 @@ class ModelTokenizer:
 
     @cached_property
     def _named_tokens(self) -> dict[str, str]:
-        values = {
-            key: value.get("content") if isinstance(value, dict) else value for key, value in self._config.items()
-        }
+        nested = (self._config.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens"))
+        entries = [entry for part in (*nested, self._config) if isinstance(part, dict) for entry in part.items()]
+        values = {key: value.get("content") if isinstance(value, dict) else value for key, value in entries}
         return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
 
     @cached_property

@@ -1,5 +1,7 @@
 """What a launch finds out about the data and the model, and stores so that every attempt trains the same way."""
 
+from typing import Any
+
 from orchestrator.runs.records.codec import Record, Value
 
 
@@ -9,6 +11,31 @@ class DerivedSetting(Value):
     key: str
     value: bool | int | float
     why: str
+
+
+class ImageProcessor(Value):
+    """The settings of a model's processor for images, with the run's limit on pixels written into them."""
+
+    model_type: str
+    settings: dict[str, Any]  # This is the content of a preprocessor_config.json.
+    options: dict[str, Any] = {}  # These are the plain values of a processor_config.json.
+    patch_size: int  # The tower's patches are this many pixels wide.
+    image_token: int  # The tower's output replaces the embeddings of this token.
+    max_pixels: int | None = None
+
+
+class ImageCounts(Value):
+    """The images of prepared data. An image counts once for each training example that shows it."""
+
+    shown: int = 0
+    features: int = 0  # The tower fills this many tokens.
+    patches: int = 0  # The tower reads this many patches.
+    attended: int = 0  # This counts the pairs of patches that attend to each other.
+    # These count the held-out examples too.
+    most_patches: int = 0  # The largest image has this many patches.
+    most_patches_in_sequence: int = 0
+    stored: int = 0  # This many distinct images are stored.
+    stored_bytes: int = 0
 
 
 class DataInfo(Record):
@@ -33,6 +60,7 @@ class DataInfo(Record):
     sampled_share: float = 1.0  # `data.sample_rows` kept this share of the sources' rows.
     undesirable_share: float = 0.0  # This share of the rows is labelled false, for KTO.
     derived: tuple[DerivedSetting, ...] = ()
+    images: ImageCounts | None = None
 
 
 class ModelSetup(Value):
@@ -54,6 +82,8 @@ class ModelSetup(Value):
     balances_experts: bool = False  # The routers of its experts are trained with a load-balancing loss too.
     closing_token: int | None = None  # This token is trained to follow each of `new_stops`.
     new_stops: tuple[int, ...] = ()  # An adapter's base model does not know these stop tokens.
+    has_images: bool = False  # The data has images, so the vision tower is run.
+    image_processor: ImageProcessor | None = None  # Exports get this one in place of the base's.
 
 
 DEFAULT_SETUP = ModelSetup()

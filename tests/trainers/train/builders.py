@@ -72,10 +72,9 @@ def uneven_batch(seed=0):
 class TinyTrainer(standalone.StandaloneTrainer):
     """Trains in this process, by default on the CPU in fp32. Further keywords are fields of the `ExecutionConfig`."""
 
-    def __init__(self, base, recipe, hardware=CPU, **execution):
-        super().__init__(
-            base, recipe, hardware, ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | execution)
-        )
+    def __init__(self, base, recipe, hardware=CPU, read_image=None, **execution):
+        execution = ExecutionConfig(**{"precision": "fp32", "micro_batch_size": 2} | execution)
+        super().__init__(base, recipe, hardware, execution, read_image)
 
     def gather(self, prefix):
         """Returns the tensors under `prefix`, assembled from every rank's pieces as in a checkpoint."""

@@ -15,7 +15,7 @@ from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import quantisation, read_config, token_ids
 from orchestrator.models.parts import includes_embeddings, is_scale
-from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
+from orchestrator.runs.records.training_inputs import ModelSetup
 from trainers.export import check
 from trainers.export.blueprint import Origin, pattern_of
 from trainers.export.folder import (
@@ -32,7 +32,7 @@ from trainers.export.modelfile import MODELFILE, modelfile
 from trainers.export.settings import complete_config
 from trainers.train.batches import Example, examples_of
 from trainers.train.modeling.base import Base
-from trainers.train.modeling.parts import tower_predicate, unwrap_peft
+from trainers.train.modeling.parts import unwrap_peft
 from trainers.train.modeling.stored_weights import NameMapping, StoredWeights, Tensors, distinct_tensors, to_model_dtype
 
 # A merge is rounded with up to this many seeds. The first ones are also rejected for exaggerating the training's gain.
@@ -133,7 +133,7 @@ def _export_merge(folder: Path, origin: Origin, adapter: Tensors) -> str:
 
 def _tower_names(origin: Origin, skeleton: Any) -> set[str]:
     """Returns the names of the tensors in a multimodal model's frozen vision and audio towers."""
-    return set(filter(tower_predicate(skeleton), distinct_tensors(skeleton))) if origin.base.freezes_towers else set()
+    return set(filter(origin.base.frozen_predicate(skeleton), distinct_tensors(skeleton)))
 
 
 def _extra_tensors_to_copy(origin: Origin, extra_names: list[str]) -> list[str]:
@@ -210,11 +210,14 @@ class _TrainedRows(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sequence[PackedSequence], sides: int, parameters: int) -> "_TrainedRows":
-        """Takes every whole row of the sample that still fits within the limit of tokens, which may be none."""
+        """Takes every whole row of the sample that still fits within the limit of tokens, which may be none.
+
+        Rows with images are left out, since without their images they would not show what was learnt.
+        """
         examples, kept = examples_of(sample), list[Example]()
         tokens_left = min(_MAX_SAMPLE_TOKENS, _MAX_TOKENS_TIMES_PARAMETERS / parameters)
         for row in (examples[start : start + sides] for start in range(0, len(examples), sides)):
-            if (tokens := sum(len(example.tokens) for example in row)) <= tokens_left:
+            if (tokens := sum(len(example.tokens) for example in row)) <= tokens_left and not row[0].images:
                 kept, tokens_left = kept + row, tokens_left - tokens
         return cls(kept, sides)
 
@@ -285,7 +288,7 @@ def _check_merge(
 
 def as_base(folder: Path, origin: Origin) -> Base:
     """Returns the model that `write` has put in a folder, as a base that can be loaded."""
-    setup = DEFAULT_SETUP.replace(caps_attention=origin.base.setup.caps_attention)
+    setup = ModelSetup(caps_attention=origin.base.setup.caps_attention, has_images=origin.base.setup.has_images)
     return Base(read_config(str(folder), None), str(folder), setup=setup, freezes_towers=origin.base.freezes_towers)
 
 

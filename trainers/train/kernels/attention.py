@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from trainers.train.hardware import on_device
 from trainers.train.kernels.agreement import kernels_agree, seeded_tensors
 from trainers.train.kernels.flash import flash_attention, flash_supports
+from trainers.train.kernels.image_attention import ImageBlocks, attend_within_images
 from trainers.train.kernels.sdpa import sdpa_attention
 from trainers.train.parallel.context import ALONE, ContextGroup
 
@@ -30,6 +31,7 @@ class Spans:
     device: torch.device
     flash: bool = False
     context: ContextGroup = ALONE  # These ranks share the row. `lengths` describes all of it.
+    images: ImageBlocks | None = None
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
@@ -119,6 +121,8 @@ def packed_attention(
         runs = spans.by_run(query, key, value)
         outputs = [sdpa_attention(*run, dropout=dropout, **options).flatten(0, 1) for run in runs]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    if spans.images:
+        output = attend_within_images(output, (query, key, value), spans.lengths, spans.images, scaling, sliding_window)
     return context.split_by_token(output).unsqueeze(0), None
 
 

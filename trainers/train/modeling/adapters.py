@@ -1,4 +1,4 @@
-"""Adds a recipe's LoRA adapters to the text part of a model."""
+"""Adds a recipe's LoRA adapters to the text part of a model, and to its vision tower if that is to learn."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -91,21 +91,25 @@ def lora_config(base: Base, recipe: Recipe) -> LoraConfig:
         lora_dropout=lora.dropout,
         use_dora=lora.use_dora,
         use_rslora=lora.use_rslora,
-        target_modules=_targets(lm, lora, tower_predicate(lm) if base.freezes_towers else lambda path: False),
+        target_modules=_targets(lm, lora, base.frozen_predicate(lm), base.trains_vision),
         target_parameters=_experts(lm) if lora.experts else None,
     )
 
 
-def _targets(lm: Any, lora: Lora, is_frozen: Callable[[str], bool]) -> list[str]:
+def _targets(lm: Any, lora: Lora, is_frozen: Callable[[str], bool], trains_vision: bool) -> list[str]:
     """Returns PEFT's `target_modules`: short names if they select the same modules, and otherwise whole paths.
 
     A model with a vision or audio tower always gets whole paths, since short names would also fit its text-only class.
     """
     all_modules = dict(lm.named_modules())
     modules = {path: module for path, module in all_modules.items() if not is_frozen(path)}
-    has_tower = any(is_frozen(name) for name, _ in lm.named_parameters())
+    is_tower = tower_predicate(lm) if trains_vision else is_frozen
+    has_tower = any(is_tower(name) for name, _ in lm.named_parameters())
     named = [target for target in lora.targets if target != "all-linear"]  # PEFT ignores "all-linear" inside a list.
     paths_by_target = {target: [path for path in modules if f".{path}".endswith(f".{target}")] for target in named}
+    for paths in paths_by_target.values():  # A tower may give a target's name to a convolution, or to a wrapper.
+        inner = (f"{path}.linear" if is_tower(path) and f"{path}.linear" in modules else path for path in list(paths))
+        paths[:] = [path for path in inner if not is_tower(path) or isinstance(modules[path], torch.nn.Linear)]
     # PEFT itself complains only if none of the targets exists.
     if unknown := next((target for target, paths in paths_by_target.items() if not paths), None):
         known = sorted({path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")})

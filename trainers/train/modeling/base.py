@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,12 +23,14 @@ from orchestrator.messages.errors import OrchError
 from orchestrator.models.config import read_config, text_part, token_ids, untie_embeddings, without_quantisation
 from orchestrator.models.context import with_extended_context
 from orchestrator.models.download import download_model
+from orchestrator.models.parts import is_vision
 from orchestrator.models.shrink import shrink
 from orchestrator.models.support import is_multimodal, support_of
 from orchestrator.models.weights import WeightFiles
 from orchestrator.recipe.schema import Precision, Recipe
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
 from trainers.train.kernels.recurrent import route_kernels
+from trainers.train.modeling.parts import tower_predicate
 
 CPU = torch.device("cpu")
 
@@ -45,6 +47,9 @@ class Base:
     # If true, a multimodal model's vision and audio towers are loaded but frozen. If false, the model's text-only class
     # is used where it has one, and all of it is trained. That suits random weights, which have no tower worth keeping.
     freezes_towers: bool = True
+    trains_vision: bool = False  # The vision tower learns, although any other is frozen.
+    # A checkpoint will replace the trained weights, so only a frozen vision tower is read from here.
+    unloaded_weights: str | None = None
     adapter: Path | None = None  # The run's adapter starts as a copy of this PEFT folder.
     # This maps each token whose embedding row is initialised afresh to the tokens whose mean row it starts as.
     row_sources: Mapping[int, list[int]] = field(default_factory=dict)
@@ -53,8 +58,13 @@ class Base:
 
     @property
     def auto_class(self) -> Any:
-        with_towers = is_multimodal(self.settings) and (self.freezes_towers or not support_of(self.settings).causal)
-        return AutoModelForImageTextToText if with_towers else AutoModelForCausalLM
+        needs_towers = self.freezes_towers or self.setup.has_images or not support_of(self.settings).causal
+        return AutoModelForImageTextToText if is_multimodal(self.settings) and needs_towers else AutoModelForCausalLM
+
+    def frozen_predicate(self, lm: Any) -> Callable[[str], bool]:
+        """Returns a function that tells whether a module or weight, given by its path, is in a tower that is frozen."""
+        is_tower = tower_predicate(lm)
+        return lambda path: self.freezes_towers and is_tower(path) and not (self.trains_vision and is_vision(path))
 
     def config(self, *, as_saved: bool = False) -> Any:
         """Returns a new config object each time, since building a model changes it.
@@ -137,6 +147,9 @@ class Base:
             model.resize_token_embeddings(self.setup.vocabulary, mean_resizing=False)
         return model
 
+    def without_new_tokens(self) -> "Base":
+        return replace(self, setup=self.setup.replace(vocabulary=0))
+
     @contextmanager
     def on_disk(self, dtype: torch.dtype) -> Iterator["Base"]:
         """Yields a base whose weights are in files. Random weights are written to a temporary folder."""
@@ -145,7 +158,7 @@ class Base:
             return
         with tempfile.TemporaryDirectory() as folder:
             with set_quantized_state():
-                replace(self, setup=DEFAULT_SETUP).load(dtype, CPU).save_pretrained(folder)
+                self.without_new_tokens().load(dtype, CPU).save_pretrained(folder)
             yield replace(self, settings=without_quantisation(self.settings), weights=folder)
 
 
@@ -161,7 +174,13 @@ def reporting_load_errors(where: str) -> Iterator[None]:
 def base_with_random_weights(settings: dict[str, Any], recipe: Recipe, setup: ModelSetup) -> Base:
     """Returns a base with random weights. `with_saved_weights` gives it saved weights."""
     freezes_towers = not (setup.first_release or recipe.training.from_scratch)
-    return Base(settings, seed=recipe.train.seed, setup=setup, freezes_towers=freezes_towers)
+    return Base(
+        settings,
+        seed=recipe.train.seed,
+        setup=setup,
+        freezes_towers=freezes_towers,
+        trains_vision=recipe.trains_vision_tower,
+    )
 
 
 def with_saved_weights(base: Base, where: str, revision: str | None) -> Base:

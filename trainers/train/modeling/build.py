@@ -8,11 +8,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from orchestrator.messages.errors import require_extra
 from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS, can_pack, quantisation
 from orchestrator.models.footprint import FP8_MULTIPLE
-from orchestrator.models.parts import includes_embeddings
+from orchestrator.models.parts import includes_embeddings, is_vision
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
 from trainers.train.hardware import DTYPES, Hardware, uses_flash
+from trainers.train.images.pixels import Pixels
+from trainers.train.images.tower import VisionTower, load_frozen_tower, remove_towers
 from trainers.train.kernels.attention import PACKED_ATTENTION, flash_problem
 from trainers.train.kernels.liger import use_liger
 from trainers.train.modeling.adapters import add_adapters, exported_name, load_starting_adapter
@@ -36,14 +38,15 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
     compute, layout = DTYPES[execution.precision or "fp32"], ParallelLayout.of(execution, hardware.ranks)
     in_fp32, notes = not (recipe.training.adapter or layout.uses_deepspeed), []
     lm = load_base(base, layout, compute, hardware.device, quantised=recipe.training.quantised, trained_in_fp32=in_fp32)
+    tower = _vision_tower(lm, base, layout, compute, hardware.device) if base.setup.has_images else None
     if base.row_sources and not (recipe.training.adapter and includes_embeddings(recipe.lora.targets)):
         initialise_fresh_rows(lm, base)
     if not recipe.training.adapter:
         # Even weights that the model's class freezes are trained, since a checkpoint holds only trained weights and
         # must replace the whole base.
-        is_frozen = tower_predicate(lm)
+        is_frozen = base.frozen_predicate(lm)
         for name, parameter in lm.named_parameters():
-            parameter.requires_grad_(parameter.is_floating_point() and not (base.freezes_towers and is_frozen(name)))
+            parameter.requires_grad_(parameter.is_floating_point() and not is_frozen(name))
     if execution.precision == "fp8":
         _use_fp8(lm)
     if execution.activation_checkpointing and lm.supports_gradient_checkpointing:
@@ -74,7 +77,21 @@ def build_model(base: Base, recipe: Recipe, execution: ExecutionConfig, hardware
         flash, notes = False, [*notes, f"Training with SDPA, since FlashAttention does not work here: {problem}"]
     balance = LoadBalance(lm) if base.setup.balances_experts else None
     context = join_context_group(layout, hardware.rank)
-    return NextTokenLoss(lm, autocast=autocast, flash=flash, notes=notes, balance=balance, context=context).train()
+    model = NextTokenLoss(
+        lm, autocast=autocast, flash=flash, notes=notes, balance=balance, context=context, tower=tower
+    )
+    return model.train()
+
+
+def _vision_tower(
+    lm: Any, base: Base, layout: ParallelLayout, compute: torch.dtype, device: torch.device
+) -> VisionTower:
+    assert base.setup.image_processor
+    pixels = Pixels(base.setup.image_processor)
+    if base.trains_vision:
+        return VisionTower(lm.model, pixels, learns=True, in_step=layout.uses_deepspeed)
+    remove_towers(lm)
+    return VisionTower(load_frozen_tower(base, compute, device), pixels, learns=False, in_step=False)
 
 
 def load_base(
@@ -114,11 +131,11 @@ def _use_fp8(lm: Any) -> None:
     require_extra("fp8", "torchao", "fp8")
     from torchao.float8 import convert_to_float8_training
 
-    head = lm.get_output_embeddings()
+    head, is_tower = lm.get_output_embeddings(), tower_predicate(lm)
 
-    def converts(layer: Any, _: str) -> bool:
+    def converts(layer: Any, path: str) -> bool:
         # torchao would also replace subclasses that compute something else, such as Llama 4's router.
-        is_plain = type(layer).__name__ in PLAIN_LINEARS and layer is not head
+        is_plain = type(layer).__name__ in PLAIN_LINEARS and layer is not head and not is_tower(path)
         return is_plain and layer.in_features % FP8_MULTIPLE == layer.out_features % FP8_MULTIPLE == 0
 
     convert_to_float8_training(lm, module_filter_fn=converts)
@@ -140,12 +157,11 @@ def stored_buffers(model: NextTokenLoss) -> dict[str, torch.Tensor]:
     """Returns the buffers that are saved with a whole model's weights. An adapter has none."""
     if hasattr(model.lm, "peft_config"):
         return {}
-    stored_names, is_frozen = model.lm.state_dict().keys(), tower_predicate(model.lm)
-    towers_are_trained = all(
-        parameter.requires_grad for name, parameter in model.lm.named_parameters() if is_frozen(name)
-    )
+    stored_names, is_tower = model.lm.state_dict().keys(), tower_predicate(model.lm)
+    # This has True if the vision tower is frozen, and False if another tower is.
+    frozen = {is_vision(name) for name, p in model.lm.named_parameters() if is_tower(name) and not p.requires_grad}
     return {
         name: buffer
         for name, buffer in model.lm.named_buffers()
-        if name in stored_names and (towers_are_trained or not is_frozen(name))
+        if name in stored_names and not (is_tower(name) and (True in frozen or is_vision(name) in frozen))
     }

@@ -5,13 +5,11 @@ each rank's RAM, and leaves a quantised model whole on each GPU.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers.integrations.deepspeed import deepspeed_config
 
-from orchestrator.runs.records.training_inputs import DEFAULT_SETUP
 from trainers.train.modeling.base import Base
 from trainers.train.modeling.stored_weights import StoredWeights, assign_tensors, model_without_weights
 
@@ -29,7 +27,7 @@ def load_by_layer(
     quantiser: Quantiser | None = None,
 ) -> Any:
     """Returns the model, with any MXFP4 or FP8 weights decoded. `sharded` is for ZeRO-3, and makes this collective."""
-    lm = model_without_weights(replace(base, setup=DEFAULT_SETUP), dtype, device, **options)
+    lm = model_without_weights(base.without_new_tokens(), dtype, device, **options)
     stored = StoredWeights(base, dtype, device)
     quantise = quantiser(lm, stored) if quantiser else None
     for tensors in stored.layers():

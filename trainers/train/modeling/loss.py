@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 
 from orchestrator.models.config import can_pack
 from trainers.train.batches import LossFunction, MicroBatch, Predictions
+from trainers.train.images.tower import VisionTower
 from trainers.train.kernels.attention import PACKED_ATTENTION, Spans, rotate_by_example, rotate_by_row
 from trainers.train.kernels.chunked_cross_entropy import chunked_loss, divergence
 from trainers.train.modeling.load_balance import LoadBalance
@@ -33,12 +34,14 @@ class NextTokenLoss(nn.Module):
         notes: Sequence[str] = (),
         balance: LoadBalance | None = None,
         context: ContextGroup = ALONE,
+        tower: VisionTower | None = None,
     ) -> None:
         super().__init__()
         self.notes = notes  # These warnings tell the user what runs more slowly than was asked for.
         self.lm = lm
         self.autocast = autocast
         self.flash = flash
+        self.tower = tower
         self._balance, self._context = balance, context
         self.packed = can_pack(lm.config.to_dict())
         head, cap = lm.get_output_embeddings(), getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
@@ -117,9 +120,11 @@ class NextTokenLoss(nn.Module):
     def _features(self, batch: MicroBatch) -> torch.Tensor:
         """Returns a row for each trained token: the last hidden state of a packed model, and any other's logits."""
         if self.packed:
-            spans = Spans(batch.lengths, batch.tokens.device, self.flash, self._context)
-            output = self._body[0](input_ids=batch.tokens, position_ids=batch.positions, use_cache=False, spans=spans)
-            features: torch.Tensor = output.last_hidden_state
+            inputs, blocks = {"input_ids": batch.tokens, "position_ids": batch.positions}, None
+            if self.tower:
+                inputs, blocks = self.tower.text_inputs(batch, self._body[0], self._context), self.tower.blocks(batch)
+            spans = Spans(batch.lengths, batch.tokens.device, self.flash, self._context, blocks)
+            features: torch.Tensor = self._body[0](**inputs, use_cache=False, spans=spans).last_hidden_state
         else:  # Padding lies to the right, where a causal model does not look.
             features = self.lm(input_ids=batch.tokens, use_cache=False).logits
         return features.flatten(0, 1).index_select(0, batch.sources)

@@ -1,6 +1,7 @@
 """Kahneman-Tversky optimisation (KTO), which learns from single answers that are labelled desirable or not."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -63,7 +64,8 @@ class Kto(ReferenceObjective):
         """Returns each row's prompt with the answer of the row before it, cut to the length of a sequence."""
         splits = [np.split(sequence.tokens, [np.argmax(sequence.trained)]) for sequence in batch]
         limit = self.recipe.sequence_tokens
-        return [
+        mismatched = (
             PackedSequence.of(prompt.tolist(), splits[index - 1][1][: limit - len(prompt)].tolist())
             for index, (prompt, _) in enumerate(splits)
-        ]
+        )
+        return [replace(row, images=asked.images) for row, asked in zip(mismatched, batch, strict=True)]

@@ -177,10 +177,13 @@ class ReferenceScores:
 
     def _keys(self, examples: Sequence[Example]) -> list[int]:
         """Returns a hash of each row's content, which identifies it under any order, packing and number of ranks."""
-        parts, sides = (
-            [example.tokens.astype("<i8").tobytes() + example.trained.tobytes() for example in examples],
-            self._sides,
-        )
+        parts = [
+            b"".join(
+                [one.tokens.astype("<i8").tobytes(), one.trained.tobytes(), *(i.hash.encode() for i in one.images)]
+            )
+            for one in examples
+        ]
+        sides = self._sides
         return [xxhash.xxh3_64_intdigest(b"|".join(parts[at : at + sides])) for at in range(0, len(parts), sides)]
 
 
