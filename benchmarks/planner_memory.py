@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from tensor_memory import LiveBytes
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.core_model_loading import revert_weight_conversion
 
-from orchestrator.data.prepared.reader import PackedSequence
+from orchestrator.data.prepared.reader import PackedData, PackedSequence
 from orchestrator.models.config import quantisation
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -57,13 +58,17 @@ def measure(
     *,
     fake: bool = False,
     teacher: Base | None = None,
+    data: Callable[[], PackedData] | None = None,
 ) -> Peaks:
-    """Returns the peaks of building the model and of its first steps. Each measurement runs in new processes."""
+    """Returns the peaks of building the model and of its first steps. Each measurement runs in new processes.
+
+    The steps read the first batch of what `data` returns, or else full sequences.
+    """
     fork = multiprocessing.get_context("fork")
     processes = 1 if execution.zero_stage else ranks
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(processes, fork) as pool:
         peaks = [
-            pool.submit(_peaks, base, recipe, execution, rank, ranks, fake, folder, teacher)
+            pool.submit(_peaks, base, recipe, execution, rank, ranks, fake, folder, teacher, data)
             for rank in range(processes)
         ]
         return max(peak.result() for peak in peaks)
@@ -78,6 +83,7 @@ def _peaks(
     fake: bool,
     folder: str,
     teacher: Base | None,
+    data: Callable[[], PackedData] | None,
 ) -> Peaks:
     os.dup2(2, 1)  # DeepSpeed prints to stdout, which is kept for the figures.
     warnings.simplefilter("ignore")
@@ -95,10 +101,12 @@ def _peaks(
         base = _with_stand_in_files(base)
     with live:
         engine = build_engine(base, recipe.changed("train", fused_kernels=False), execution, hardware)
-        batcher = batcher_for(engine, recipe, execution, hardware)
+        prepared = data and data()
+        batcher = batcher_for(engine, recipe, execution, hardware, prepared and prepared.image)
         # Attention is costliest over several examples, and linear attention over one.
         is_split = engine.model.packed and not base.setup.linear_attention
         batch = [_trained_sequence(recipe.data.seq_len, is_split)] * recipe.train.batch_size
+        batch = prepared.batch(1, recipe.train.batch_size, 0) if prepared else batch
         learner, objective = Learner(engine, batcher, hardware), create_objective(recipe)
         if teacher:
             objective.teacher = load_teacher(teacher, engine.model, hardware.device)

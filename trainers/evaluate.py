@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedTokenizerFast
 
 from orchestrator.evaluation.generation import Sampling
-from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, Prompt, evaluation_key
+from orchestrator.evaluation.records import Answers, EvalRequest, Evaluation, evaluation_key
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.models.config import (
     read_settings,
@@ -32,6 +32,7 @@ from trainers.inference.batching import TransformersEngine
 from trainers.inference.engine import Engine, Question
 from trainers.inference.loading import ModelFiles, load
 from trainers.session.link import report_download
+from trainers.train.images.pixels import Pixels
 
 # vLLM takes minutes to install and start, which only this many tokens of answers repay.
 _LEAST_TOKENS_FOR_VLLM = 1_000_000
@@ -39,13 +40,22 @@ _PRINT_EVERY_S = 10.0
 _STORE_RETRY_TIMEOUT_S = 600.0
 
 
-def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | None = None) -> Evaluation:
-    """Evaluates the run's starting model and its model at `step`. `result` is that step's export, if it is here."""
+def evaluate(
+    folders: RunFolders, order: EvalRequest, step: int, result: Path | None = None, images: Path = Path()
+) -> Evaluation:
+    """Evaluates the run's starting model and its model at `step`.
+
+    `result` is that step's export, if it is here. The prompts' images are in the folder `images`.
+    """
     spec, result = folders.spec, result or folders.result(step)
     training, tokenizer = spec.recipe.training, PreTrainedTokenizerFast.from_pretrained(result)
     generation = read_settings(str(result), None, "generation_config.json") or {}
     stops = token_ids(generation.get("eos_token_id"), tokenizer.eos_token_id)
     in_4_bits, is_long = False, len(order.prompts) * order.max_new_tokens >= _LEAST_TOKENS_FOR_VLLM
+    questions = [
+        Question(number, prompt.tokens, [images / name for name in prompt.images or ()])
+        for number, prompt in enumerate(order.prompts)
+    ]
     context_tokens = max((len(prompt.tokens) for prompt in order.prompts), default=0) + order.max_new_tokens + 1
 
     def evaluate_model(name: str, files: ModelFiles) -> Answers:
@@ -54,12 +64,17 @@ def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | 
         gc.collect()  # The previous model is freed before the next is loaded.
         torch.cuda.empty_cache()
         generated = None
-        if is_long and (engine := vllm.start_engine(files, context_tokens, folders.scratch, print)):
+        if (
+            is_long
+            and not order.image_processor
+            and (engine := vllm.start_engine(files, context_tokens, folders.scratch, print))
+        ):
             with closing(engine):
-                generated = _answers(engine, tokenizer, order, stops)
+                generated = _answers(engine, tokenizer, questions, order, stops)
         model, in_4_bits = load(files)
-        generated = generated or _answers(TransformersEngine(model), tokenizer, order, stops)
-        generated = generated.replace(loss=_reference_loss(model, order.prompts))
+        plain = TransformersEngine(model, images=order.image_processor)
+        generated = generated or _answers(plain, tokenizer, questions, order, stops)
+        generated = generated.replace(loss=_reference_loss(model, order, questions))
         try:
             return generated.replace(tasks=_run_benchmarks(model, tokenizer, order))
         except Exception as error:  # lm-eval fails in many ways, and no such failure should lose the answers.
@@ -82,9 +97,10 @@ def evaluate(folders: RunFolders, order: EvalRequest, step: int, result: Path | 
     )
 
 
-def _answers(engine: Engine, tokenizer: Any, order: EvalRequest, stops: list[int]) -> Answers:
+def _answers(
+    engine: Engine, tokenizer: Any, questions: Sequence[Question], order: EvalRequest, stops: list[int]
+) -> Answers:
     """Answers the prompts greedily, so that a repeat gives the same answers."""
-    questions = [Question(number, prompt.tokens) for number, prompt in enumerate(order.prompts)]
     sampling, printed_at = Sampling(max_new_tokens=order.max_new_tokens, stops=tuple(stops)), 0.0
 
     def print_progress(done: int) -> None:
@@ -100,15 +116,18 @@ def _answers(engine: Engine, tokenizer: Any, order: EvalRequest, stops: list[int
 
 
 @torch.no_grad()
-def _reference_loss(model: Any, prompts: Sequence[Prompt]) -> float | None:
+def _reference_loss(model: Any, order: EvalRequest, questions: Sequence[Question]) -> float | None:
     """Returns the mean loss on the tokens of the prompts' reference answers, or None if there is no finite loss."""
-    total, count = 0.0, 0
-    for prompt in (prompt for prompt in prompts if prompt.reference_tokens and prompt.tokens):
+    total, count, pixels = 0.0, 0, Pixels(order.image_processor) if order.image_processor else None
+    for prompt, question in zip(order.prompts, questions, strict=True):
+        if not (prompt.reference_tokens and prompt.tokens):
+            continue
         tokens, length = (
             torch.tensor([prompt.tokens + prompt.reference_tokens], device=model.device),
             len(prompt.reference_tokens),
         )
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits[0, -length:].float()
+        images = pixels.model_inputs(tokens[:, :-1], [path.read_bytes() for path in question.images]) if pixels else {}
+        logits = model(input_ids=tokens[:, :-1], **images, use_cache=False).logits[0, -length:].float()
         total += cross_entropy(logits, tokens[0, -length:].to(logits.device), reduction="sum").item()
         count += length
     return total / count if count and math.isfinite(total) else None
@@ -147,7 +166,7 @@ def main() -> None:
         store = RetryingStore(open_store(args.store), _STORE_RETRY_TIMEOUT_S, lambda error: print(error, flush=True))
         order = codec.decode(EvalRequest, args.order.read_bytes(), str(args.order))
         folders = RunFolders(store, load_spec(store, args.run), args.scratch.resolve(), report_download)
-        evaluation = evaluate(folders, order, args.step, args.result)
+        evaluation = evaluate(folders, order, args.step, args.result, args.order.parent)
         key = evaluation_key(args.run, args.step, order.replace(tasks=evaluation.order.tasks))
         # The answers quote the prompts, so they are stored as privately as the prompts' file is.
         codec.write(store.restricted(order.closed_bits or 0), key, evaluation)

@@ -3,7 +3,6 @@
 Rows are answered in parts that are the same after a restart, so a preemption changes no answer. Each row is a step.
 """
 
-import json
 import os
 import sys
 import time
@@ -20,6 +19,7 @@ from orchestrator.evaluation.generation import (
     REQUEST_FILE,
     Answer,
     GenerationRequest,
+    parse_prompt_line,
     put_part,
     stored_parts,
 )
@@ -70,11 +70,14 @@ def generate(store: Store, assignment: Assignment, link: FileLink) -> None:
     reporter = _Reporter(link, start, request.rows)
     if start == request.rows:
         return
-    files = _model_files(store, assignment)
+    files = _model_files(store, assignment, for_vllm=vllm.is_wanted() and not request.image_processor)
     sampling = request.sampling.replace(stops=tuple(token_ids(request.sampling.stops, files.stops)))
-    fast = vllm.start_engine(files, request.context_tokens, assignment.scratch, reporter.warn)
-    with closing(fast or TransformersEngine(load(files)[0])) as engine, (folder / PROMPTS_FILE).open("rb") as lines:
-        questions = (Question(row, json.loads(line)) for row, line in islice(enumerate(lines), start, None))
+    images = request.image_processor
+    fast = None if images else vllm.start_engine(files, request.context_tokens, assignment.scratch, reporter.warn)
+    engine = fast or TransformersEngine(load(files)[0], images=images)
+    with closing(engine), (folder / PROMPTS_FILE).open("rb") as lines:
+        prompts = enumerate(map(parse_prompt_line, islice(lines, start, None)), start)
+        questions = (Question(row, tokens, [folder / name for name in names]) for row, (tokens, names) in prompts)
         while part := _next_part(questions, engine.part_rows):
             rows, asked = range(part[0].number, part[-1].number + 1), [one for one in part if one.tokens]
             answers = iter(engine.answer(asked, sampling, partial(reporter.answered, rows.start)))
@@ -82,7 +85,7 @@ def generate(store: Store, assignment: Assignment, link: FileLink) -> None:
             reporter.stored(rows, put_part(store.restricted(request.closed_bits), run, rows, in_order))
 
 
-def _model_files(store: Store, assignment: Assignment) -> ModelFiles:
+def _model_files(store: Store, assignment: Assignment, *, for_vllm: bool) -> ModelFiles:
     """Returns the result of the job's source, or the base model that its own recipe names."""
     if not (source := assignment.spec.job.source):
         return ModelFiles(
@@ -90,7 +93,7 @@ def _model_files(store: Store, assignment: Assignment) -> ModelFiles:
         )
     folders = RunFolders(store, load_spec(store, source.run), assignment.scratch / "source", report_download)
     files = ModelFiles.of_result(folders, folders.result(source.step))
-    if vllm.is_wanted() and not vllm.takes(files):
+    if for_vllm and not vllm.takes(files):
         return ModelFiles(folders.spec, str(folders.result(source.step, whole=True)))
     return files
 

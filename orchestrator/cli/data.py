@@ -7,12 +7,14 @@ import typer
 
 from orchestrator.cli import common, output
 from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.units import size
 from orchestrator.text.cleaning import strip_control_codes
 
 if TYPE_CHECKING:
     from orchestrator.data.preparation import Prepared
     from orchestrator.data.prepared.summary import TextSpans
     from orchestrator.recipe.schema import Recipe
+    from orchestrator.runs.records.training_inputs import DataInfo
 
 # An example is shown as spans of trained and untrained text. Unless it is shown whole, these limits shorten it.
 _MAX_SPAN_CHARS = 600
@@ -147,6 +149,7 @@ def _show_counts(prepared: "Prepared", steps: int, recipe: "Recipe") -> None:
         "Not used": ", ".join(summary.unused_columns),
         "Template": _TEMPLATE_DESCRIPTIONS[summary.template],
         "Tokens": f"{info.tokens:,}, of which {info.trained_tokens:,} trained ({trained:.0%})",
+        "Images": _describe_images(info) if info.images else "",
         "Sequences": f"{info.sequences:,} of up to {info.seq_len:,} tokens, {filled:.1%} full{held_out}",
         "Steps": f"{steps:,} of {batch_size:,} sequences: {steps * batch_size / info.sequences:,.2f} epochs",
         "Labels": f"{info.undesirable_share:.0%} false" if recipe.training.objective.rows == "labelled" else "",
@@ -156,6 +159,16 @@ def _show_counts(prepared: "Prepared", steps: int, recipe: "Recipe") -> None:
         answers = f"{recipe.samples:,} to each prompt, of up to {recipe.new_tokens:,} tokens"
         facts["Tokens"] = f"{info.tokens:,} in the prompts. What is trained is the model's own answers: {answers}"
     output.show_table(["", ""], [fact for fact in facts.items() if fact[1]])
+
+
+def _describe_images(info: "DataInfo") -> str:
+    assert info.images
+    images = info.images
+    each = f", {images.features / images.shown:,.0f} each" if images.shown else ""
+    return (
+        f"{images.shown:,} in the trained rows, which fill {images.features:,} tokens{each}; "
+        f"{images.stored:,} stored in {size(images.stored_bytes)}"
+    )
 
 
 def _show_sources(sources: Sequence[dict[str, Any]]) -> None:

@@ -37,6 +37,11 @@ def generate(
     ] = None,
     subset: Annotated[str | None, typer.Option("--subset", metavar="NAME", help="As `data.subset`.")] = None,
     split: Annotated[str, typer.Option("--split", metavar="NAME", help="As `data.split`.")] = "train",
+    images: Annotated[str | None, typer.Option("--images", metavar="COLUMNS", help="As `data.images`.")] = None,
+    image_folder: Annotated[
+        str | None, typer.Option("--image-folder", metavar="DIR", help="As `data.image_folder`.")
+    ] = None,
+    fetch_urls: Annotated[bool, typer.Option("--fetch-urls", help="Download the images that are URLs.")] = False,
     step: common.StepOpt = None,
     sets: common.SetOpt = None,
     store: common.StoreOpt = None,
@@ -48,9 +53,9 @@ def generate(
     """Answer every row of a file, and write the rows with their answers."""
     from orchestrator.cli.inference import finished_run
     from orchestrator.evaluation.generation import Sampling
+    from orchestrator.evaluation.rows import AskedSource
     from orchestrator.launch.options import LaunchOptions
     from orchestrator.recipe.load import absolute_location
-    from orchestrator.recipe.schema import DataSource
     from orchestrator.results.generate import Answerer, Generation, check_output
     from orchestrator.runs.locate import find_store
     from orchestrator.system.cache import cache_dir
@@ -64,7 +69,11 @@ def generate(
         output.warn("--top-p, --top-k and --seed have no effect without a --temperature above 0.")
     check_output(out)
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed)
-    source = DataSource(path=absolute_location(file), prompt=prompt, subset=subset, split=split)
+    if image_folder and "://" not in image_folder:
+        image_folder = os.path.abspath(os.path.expanduser(image_folder))
+    settings = {"prompt": prompt, "subset": subset, "split": split, "images": images, "image_folder": image_folder}
+    given = {key: value for key, value in settings.items() if value}
+    source = AskedSource.model_validate({"path": absolute_location(file), "fetch_urls": fetch_urls} | given)
     opened_store, options = find_store(store, None if is_base else run), LaunchOptions(provider=provider, prices=prices)
     with TemporaryDirectory(dir=cache_dir("data")) as scratch:
         with output.show_progress(f"Reading {file}") as progress:

@@ -6,7 +6,7 @@ Rows are compared by their keys. A key is the hash of a row's content that `row_
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
@@ -28,11 +28,15 @@ from orchestrator.recipe.training import SFT, Objective
 _MAX_REMEMBERED_KEYS = 200_000
 
 
+class _EvalSource(DataSource):
+    options: ClassVar[str] = "eval.{}"
+
+
 def eval_source(settings: Eval) -> DataSource:
     """Returns the recipe's `eval` section as a data source, so that its files are read as training data is."""
     assert settings.path
     columns = settings.model_dump(include={"prompt", "completion", "subset", *IMAGE_KEYS})
-    return DataSource(path=settings.path, eval_path=settings.path, eval_split=settings.split, **columns)
+    return _EvalSource(path=settings.path, eval_path=settings.path, eval_split=settings.split, **columns)
 
 
 def eval_rows(source: DataSource, max_rows: int) -> Iterator[Row]:

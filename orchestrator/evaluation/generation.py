@@ -9,10 +9,12 @@ import zstandard
 
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.training_inputs import ImageProcessor
 from orchestrator.storage.base import Store
 
 REQUEST_FILE = "generation.json"
-PROMPTS_FILE = "prompts.jsonl"  # Each line is a list of token ids, which is empty for a row that cannot be asked.
+# Each line is a list of token ids, which is empty for a row that cannot be asked. The names of a row's images follow.
+PROMPTS_FILE = "prompts.jsonl"
 _PART_NAME = re.compile(r"(\d{12})-(\d{12})")
 
 
@@ -40,6 +42,13 @@ class GenerationRequest(Record):
     context_tokens: int  # The longest prompt and its answer together have at most this many tokens.
     # The prompts' file lacks these permission bits, so the answers must lack them too.
     closed_bits: int = 0
+    image_processor: ImageProcessor | None = None  # This is set if any prompt has images.
+
+
+def parse_prompt_line(line: bytes) -> tuple[list[int], list[str]]:
+    """Returns the tokens in a line of `PROMPTS_FILE`, and the names of the image files that lie beside it."""
+    items = json.loads(line)
+    return [item for item in items if isinstance(item, int)], [item for item in items if isinstance(item, str)]
 
 
 def put_part(store: Store, run: str, rows: range, answers: Sequence[Answer]) -> int:

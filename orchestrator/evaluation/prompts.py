@@ -1,15 +1,17 @@
 """Build an evaluation's prompts: read its rows as training would, and cut each where its last answer begins."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.data.formats.row import Row
 from orchestrator.data.hold_out import eval_rows, eval_source
+from orchestrator.data.images.loading import LoadedImage, image_file_name
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.reader import PackedSequence
 from orchestrator.data.rows.parse import Skipped, parse_row
@@ -25,7 +27,7 @@ from orchestrator.recipe.training import SFT, Objective
 from orchestrator.runs.records import codec
 from orchestrator.storage.base import disk_errors
 from orchestrator.storage.permissions import closed_bits_of_files
-from orchestrator.system.cache import cache_dir, replace_text
+from orchestrator.system.cache import cache_dir, replacing
 from orchestrator.text.json_line import as_json_line
 
 MAX_TOKENS = 32_768  # A prompt and its reference together may have this many tokens.
@@ -43,7 +45,9 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer, objective: Objectiv
     read = _prompt_with_reference if objective.samples_answers else _conversation
     for row in eval_rows(source, settings.max_rows):
         try:
-            prompt = encode_prompt(row.where, read(row, source.model_copy(update={"split": "all"})), encoder)
+            prompt, images = encode_prompt(row.where, read(row, source.model_copy(update={"split": "all"})), encoder)
+            for image in images:
+                _write_private(_image_path(image.file_name), image.content, 0o077)
             prompt = prompt.replace(columns=json.loads(as_json_line(row.fields))) if objective.keeps_columns else prompt
             choice = row.choice._asdict() if row.choice else {}
             prompts.append(prompt.replace(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
@@ -55,6 +59,8 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer, objective: Objectiv
     request = request.replace(
         closed_bits=closed_bits_of_files(settings.path) or None, thought_marks=thought_marks(tokenizer)
     )
+    if any(prompt.images for prompt in prompts):
+        request = request.replace(image_processor=encoder.images.processor)
     return request.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)
 
 
@@ -67,14 +73,16 @@ def without_trained(
     they are all kept with a warning, since the user must have meant that.
     """
     keys = [
-        shards.digest(np.array([*prompt.tokens, *prompt.reference_tokens * with_answers], np.int64).tobytes())
+        _key(np.array([*prompt.tokens, *prompt.reference_tokens * with_answers], np.int64), prompt.images or ())
         for prompt in request.prompts
     ]
     prompt_keys, trained_keys = set(keys), set[str]()
     for sequence in trained:
-        for start, end in pairwise([*np.flatnonzero(sequence.positions == 0), len(sequence.tokens)]):
+        bounds = pairwise([*np.flatnonzero(sequence.positions == 0), len(sequence.tokens)])
+        for number, (start, end) in enumerate(bounds):
             end = start + np.flatnonzero(sequence.trained[start:end]).max(initial=0) + 1 if with_answers else end
-            trained_keys |= prompt_keys & {shards.digest(sequence.tokens[start:end].tobytes())}
+            images = [image_file_name(image.hash) for image in sequence.images.get(number, ())]
+            trained_keys |= prompt_keys & {_key(sequence.tokens[start:end], images)}
     unseen = tuple(prompt for prompt, key in zip(request.prompts, keys, strict=True) if key not in trained_keys)
     if len(unseen) == len(keys):
         return request
@@ -83,14 +91,32 @@ def without_trained(
     return request.replace(prompts=unseen or request.prompts, notes=(*request.notes, note))
 
 
-def write_request(request: EvalRequest) -> tuple[Path, list[Path]]:
-    """Writes the request to the cache, and returns the folder and the file to upload."""
-    content = codec.encode(request)
-    path = cache_dir(f"evaluations/{shards.digest(content)}") / REQUEST_FILE
-    with disk_errors(path):
-        replace_text(path, content.decode())
-        path.chmod(path.stat().st_mode & ~(request.closed_bits or 0))
-    return path.parent, [path]
+def _key(tokens: NDArray[np.int64], images: Sequence[str]) -> str:
+    return shards.digest(tokens.tobytes()) + "".join(images)
+
+
+def write_request(request: EvalRequest, stored: Callable[[str], bytes] | None = None) -> tuple[Path, list[Path]]:
+    """Writes the request to the cache, and returns the folder and the files to upload.
+
+    `stored` reads the images of a request that was built on another computer.
+    """
+    content, closed_bits = codec.encode(request), request.closed_bits or 0
+    folder = cache_dir(f"evaluations/{shards.digest(content)}")
+    _write_private(folder / REQUEST_FILE, content, closed_bits)
+    names = sorted({Path(name).name for prompt in request.prompts for name in prompt.images or ()})
+    for name, path in zip(names, map(_image_path, names), strict=True):
+        _write_private(folder / name, stored(name) if stored and not path.exists() else path.read_bytes(), closed_bits)
+    return folder, [folder / name for name in (REQUEST_FILE, *names)]
+
+
+def _image_path(name: str) -> Path:
+    return cache_dir("evaluations/images") / name
+
+
+def _write_private(path: Path, content: bytes, closed_bits: int) -> None:
+    with disk_errors(path), replacing(path) as partial:
+        partial.touch(0o666 & ~closed_bits)
+        partial.write_bytes(content)
 
 
 def attached_prompt(sequence: PackedSequence, tokenizer: ModelTokenizer) -> Prompt:
@@ -111,18 +137,23 @@ def _begins_thought(prompt: Prompt, tokenizer: ModelTokenizer) -> bool:
     return end.rstrip().endswith(("<think>", *([marks.start] if marks else [])))
 
 
-def encode_prompt(where: str, conversation: Conversation, encoder: Encoder) -> Prompt:
-    """Returns the tokens before the conversation's last answer, which it need not have, as training makes them."""
+def encode_prompt(where: str, conversation: Conversation, encoder: Encoder) -> tuple[Prompt, Sequence[LoadedImage]]:
+    """Returns the tokens and images before the conversation's last answer, which it need not have, as in training."""
     *context, last = conversation.turns
     if last.role != "assistant":
         context, last = [*context, last], Turn("assistant", _UNANSWERED)
     turns = [*(turn._replace(trained=False) for turn in context), last._replace(trained=True)]
     example, images = encoder.whole_example(where, replace(conversation, turns=turns))
     trained, tokens = np.flatnonzero(example >= shards.TRAINED_FLAG), (example & shards.TOKEN_MASK).tolist()
-    prompt = Prompt(text=context[-1].text if context else "", tokens=tuple(tokens[: trained[0]]))
-    if last.text == _UNANSWERED:
-        return prompt
-    return prompt.replace(reference=last.text or None, reference_tokens=tuple(tokens[trained[0] : trained[-1] + 1]))
+    prompt = Prompt(
+        text=context[-1].shown_text if context else "",
+        tokens=tuple(tokens[: trained[0]]),
+        images=tuple(image.file_name for image in images) or None,
+    )
+    if last.text != _UNANSWERED:
+        reference_tokens = tuple(tokens[trained[0] : trained[-1] + 1])
+        prompt = prompt.replace(reference=last.text or None, reference_tokens=reference_tokens)
+    return prompt, images
 
 
 def _prompt_with_reference(row: Row, source: DataSource) -> Conversation:

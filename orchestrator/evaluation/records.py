@@ -9,6 +9,7 @@ from orchestrator.recipe.values import Metric
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.codec import Record, Value
 from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.training_inputs import ImageProcessor
 from orchestrator.runs.streams.metrics import read_metrics
 from orchestrator.storage.base import Store
 
@@ -31,6 +32,7 @@ class Prompt(Value):
     right_option: int | None = None
     begins_thought: bool | None = None  # The prompt has opened the reasoning, and the answer must close it.
     columns: dict[str, Any] | None = None  # These are the row's own, if a reward function is to get them.
+    images: tuple[str, ...] | None = None  # These name files beside the request.
 
 
 class EvalRequest(Record):
@@ -46,6 +48,7 @@ class EvalRequest(Record):
     # The prompts' file lacks these permission bits, so its copies must lack them too.
     closed_bits: int | None = None
     thought_marks: ThoughtMarks | None = None  # These are the marks that the model's chat template writes.
+    image_processor: ImageProcessor | None = None  # This is set if any prompt has images.
 
     @property
     def digest(self) -> str:

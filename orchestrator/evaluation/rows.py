@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import tee
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.data.chat.dialect import Spelling
 from orchestrator.data.formats import read_rows
@@ -15,7 +15,7 @@ from orchestrator.data.rows.multiple_choice import has_options, rewrite_multiple
 from orchestrator.data.rows.parse import Skipped, parse_row
 from orchestrator.data.rows.prompts import STAND_IN, parse_prompt, prompt_shape
 from orchestrator.data.rows.shapes import ANSWER_TO, FINISH_REASON, columns_for, could_be_header, shape_of
-from orchestrator.data.rows.turns import Conversation
+from orchestrator.data.rows.turns import Conversation, Turn
 from orchestrator.data.sources import find_files
 from orchestrator.messages.errors import InputError
 from orchestrator.recipe.schema import DataSource
@@ -23,6 +23,12 @@ from orchestrator.text.json_line import as_json_line
 
 _AS_MESSAGES = Spelling(reasoning_key="reasoning_content", call_reasoning_key="reasoning_content")
 _AS_TRAINED = DataSource(path="-", split="all")
+
+
+class AskedSource(DataSource):
+    """The file of `orch generate`, whose settings are flags."""
+
+    options: ClassVar[str] = "--{}"
 
 
 class AskedRow(NamedTuple):
@@ -48,7 +54,9 @@ def asked_rows(source: DataSource, note: Callable[[str], None]) -> Iterator[Aske
                 except Skipped as reason:
                     yield AskedRow(given.where, fields, None, str(reason))
                 else:
-                    yield AskedRow(given.where, _with_its_prompt(given.where, fields, conversation), conversation)
+                    yield AskedRow(
+                        given.where, _with_its_prompt(given._replace(fields=fields), source, conversation), conversation
+                    )
 
 
 def with_answer(
@@ -81,15 +89,31 @@ def _with_room_for_an_answer(fields: dict[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def _with_its_prompt(where: str, fields: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
+def _with_its_prompt(row: Row, source: DataSource, conversation: Conversation) -> dict[str, Any]:
     """Adds the prompt in a column of its own, unless training would find it among the row's columns."""
-    answered, turns = Row(where, json.loads(as_json_line(with_answer(fields, STAND_IN)))), conversation.turns
+    fields, turns = row.fields, conversation.turns
+    answered = Row(row.where, json.loads(as_json_line(with_answer(fields, STAND_IN))), file=row.file)
+    as_trained = _AS_TRAINED.model_copy(update={"images": source.images})
     with suppress(InputError, Skipped):
-        trained = parse_row(answered, shape_of(answered, _AS_TRAINED), lambda remark: None)
+        trained = parse_row(answered, shape_of(answered, as_trained), lambda remark: None)
         is_same = (
-            isinstance(trained, Conversation) and trained.turns[:-1] == turns and trained.turns[-1].text == STAND_IN
+            isinstance(trained, Conversation)
+            and _texts(trained.turns[:-1]) == _texts(turns)
+            and trained.turns[-1].text == STAND_IN
         )
         if is_same and not has_options(answered.fields, _AS_TRAINED):
             return fields
-    is_one_question = len(turns) == 1 and turns[0].role == "user"
-    return fields | {ANSWER_TO: turns[0].text if is_one_question else list(map(_AS_MESSAGES.message, turns))}
+    is_one_question = len(turns) == 1 and turns[0].role == "user" and not turns[0].images
+    return fields | {ANSWER_TO: turns[0].text if is_one_question else list(map(_as_message, turns))}
+
+
+def _texts(turns: Iterable[Turn]) -> list[Turn]:
+    """Returns the turns without their images, whose bytes become base64 when they are written."""
+    return [turn._replace(images=()) for turn in turns]
+
+
+def _as_message(turn: Turn) -> dict[str, Any]:
+    message, images = _AS_MESSAGES.message(turn), iter(turn.images)
+    for part in message["content"] if turn.images else ():
+        part |= {"image": next(images).value} if part["type"] == "image" else {}
+    return message

@@ -58,8 +58,8 @@ class RemotePreparation:
             raise InputError(problem)
         if size.has_image_files:
             raise InputError(
-                "--remote takes images that are within their rows, or on the hub. These are files of their own, which a "
-                "rented machine cannot reach. Leave out --remote."
+                "--remote takes images that are within their rows, or on the hub. These are files of their own, which "
+                "a rented machine cannot reach. Leave out --remote."
             )
         tokens = round(size.info.tokens / (1 - inputs.data.eval_fraction))
         recipe, folders = self._job_recipe(tokens), remote.folders_to_upload(inputs, self._key)

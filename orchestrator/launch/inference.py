@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, find_image_processor
 from orchestrator.files import hub
 from orchestrator.files.bucket import in_bucket
 from orchestrator.launch import checks
@@ -193,6 +194,15 @@ def config_of(store: Store, result: RunResult) -> dict[str, Any]:
     location = _architecture_location(store, result)
     recipe = result.spec.recipe
     return with_extended_context(builtin_config(location) or read_config(location, recipe.revision), recipe)
+
+
+def tokenizer_of(store: Store, result: RunResult, files: dict[str, bytes]) -> ModelTokenizer:
+    """Returns the tokenizer in a run's `files`, with the image processor that it trained with, or else its base's."""
+    spec = result.spec
+    images = spec.setup.image_processor or find_image_processor(
+        _architecture_location(store, result), spec.recipe.revision, None
+    )
+    return ModelTokenizer(spec.name, files, image_processor=images)
 
 
 def _architecture_location(store: Store, result: RunResult) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from orchestrator.models.families import Family
+from orchestrator.models.tower import Tower
 
 
 class Linear(NamedTuple):
@@ -70,7 +71,8 @@ class Architecture:
     vocabulary: int
     tied: bool  # The output matrix shares its weights with the embeddings.
     table_params: int = 0  # This counts position and per-layer embeddings, which are looked up and never multiplied.
-    tower_params: int = 0  # Towers, such as a vision encoder, are loaded and frozen but never run.
+    tower_params: int = 0  # Towers, such as a vision encoder, are loaded even if no row needs them.
+    tower: Tower | None = None  # This is the vision tower, if orch can run it.
     packed: bool = True  # The trainer can pack several examples into one sequence.
     most_context_ranks: int = 1  # The ranks that share a sequence must be a divisor of this.
     caps_logits: bool = False

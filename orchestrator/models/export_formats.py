@@ -80,6 +80,19 @@ _PEFT_CARD = CardText(
 )
 _MODEL_CARD = CardText("transformers", _python_usage(_LOAD_PIPELINE, "`vllm serve {name}`"))
 
+# This replaces the example of any format for a run that trained on images.
+USAGE_WITH_IMAGES = """\
+```python
+from transformers import pipeline
+
+generate = pipeline("image-text-to-text", model="{name}", processor="{name}")  # It needs torchvision.
+content = [{{"type": "image", "path": "photo.jpg"}}, {{"type": "text", "text": "What is this?"}}]
+print(generate(text=[{{"role": "user", "content": content}}])[0]["generated_text"][-1]["content"])
+```
+
+This folder's processor scales images as training did. `orch serve {run}` serves it with OpenAI's API.
+"""
+
 _GGUF_CARD = CardText(
     "gguf",
     "```sh\nollama create {run} && ollama run {run}\nllama-server --model {run}-{type}.gguf\n```\n\n"

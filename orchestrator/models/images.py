@@ -1,7 +1,7 @@
 """What a model's processor makes of an image: the size that it scales it to, and the tokens that stand for it.
 
-The laptop has no transformers, so these rules are worked out here from the processor's own settings. The tests hold each
-layout to its processor in transformers, and a worker takes the pixels from that processor.
+The laptop has no transformers, so these rules are worked out here from the processor's own settings. The tests hold
+each layout to its processor in transformers, and a worker takes the pixels from that processor.
 """
 
 import math
@@ -42,7 +42,6 @@ class ImageLayout(ABC):
 
     pillow_class: str  # This names transformers' image processor that needs only Pillow, as `module:Class`.
     default_filter = _BICUBIC
-    default_max_pixels: int | None = None  # Without this, the processor's own size is the default.
     tower_inputs: tuple[str, ...] = ("pixel_values",)  # The model takes these outputs of the image processor.
     token_types: str | None = None  # The model takes a mask of the images' tokens under this name.
     joins_along: int | None = 0  # The inputs of several images are joined along this dimension, if they can be.
@@ -58,6 +57,16 @@ class ImageLayout(ABC):
     def pillow_settings(self) -> Settings:
         """The settings from which `pillow_class` computes what the whole processor would."""
         return self.settings
+
+    @property
+    def default_max_pixels(self) -> int | None:
+        """The limit where the recipe sets none. Without one, the processor's own size holds."""
+        return None
+
+    def stored_size(self, size: Size) -> Size:
+        """Returns the least size at which an image still gives the processor's own pixels."""
+        scaled = self.scaled(size)
+        return scaled if math.prod(scaled) < math.prod(size) and self.scaled(scaled) == scaled else size
 
     @abstractmethod
     def limited(self, max_pixels: int) -> Settings:
@@ -83,7 +92,6 @@ class _Qwen(ImageLayout):
     """An image keeps its size, in whole tokens, between a least and a greatest number of pixels."""
 
     pillow_class = "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
-    default_max_pixels = 1024 * 1024  # Its own limit allows 16,384 tokens for one photograph.
     tower_inputs = ("pixel_values", "image_grid_thw")
     token_types = "mm_token_type_ids"
 
@@ -98,6 +106,11 @@ class _Qwen(ImageLayout):
             self.settings.get("min_pixels") or size.get("shortest_edge") or 56 * 56,
             self.settings.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280,
         )
+
+    @property
+    def default_max_pixels(self) -> int | None:
+        # The published limits allow 16,384 tokens for one photograph. Any lower one was chosen on purpose.
+        return 1024 * 1024 if self._pixel_range[1] > 12_000_000 else None
 
     def limited(self, max_pixels: int) -> Settings:
         least, most = (min(pixels, max(max_pixels, self._side**2)) for pixels in self._pixel_range)
@@ -357,10 +370,9 @@ def read_image_processor(model: str, revision: str | None, max_pixels: int | Non
             options=options,
             patch_size={**defaults, **config["vision_config"]}["patch_size"],
             image_token=defaults["image_token_id"] if image_token is None else image_token,
-            max_pixels=max_pixels or LAYOUTS[kind].default_max_pixels,
         )
-        if processor.max_pixels:
-            processor = processor.replace(settings=layout_of(processor).limited(processor.max_pixels))
+        if max_pixels := max_pixels or layout_of(processor).default_max_pixels:
+            processor = processor.replace(settings=layout_of(processor).limited(max_pixels), max_pixels=max_pixels)
         features = layout_of(processor).cost(Size(10_000, 10_000)).features
         if not 0 < features <= _MOST_TOKENS or not settings.get("do_resize", True):
             raise ValueError("it does not scale images to a size that a model could read")

@@ -13,8 +13,9 @@ from orchestrator.models.config import can_pack, caps_attention, quantisation
 from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.families import FAMILIES
 from orchestrator.models.layers import layers_by_formula, layers_from_config, layers_from_headers
-from orchestrator.models.parts import HEAD, is_scale, is_tower, layer_number
+from orchestrator.models.parts import HEAD, is_scale, is_tower, is_vision, layer_number
 from orchestrator.models.support import check_supported, is_multimodal, most_context_ranks, text_settings, text_support
+from orchestrator.models.tower import read_tower
 from orchestrator.models.weights import StoredTensor, WeightFiles
 
 _MARGIN = 1.1  # This factor is applied to a size that comes from neither a formula nor the weights.
@@ -66,7 +67,8 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         saved_as=quantisation(config),
     )
     if not weights:
-        return model
+        vision_params = _tower_params(config.get("vision_config"), source)
+        return replace(model, tower=read_tower(config, source, vision_params))
     # A tied output matrix is sometimes stored anyway, and transformers does not load multi-token prediction layers.
     loaded = {
         name: tensor
@@ -79,9 +81,11 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         if family and is_multimodal(config)
         else sum(loaded[name].params for name in loaded.keys() - text.keys())
     )
+    for_sound = sum(tensor.params for name, tensor in loaded.items() if is_tower(name) and not is_vision(name))
     return replace(
         model,
         tower_params=max(0, towers),
+        tower=read_tower(config, source, max(0, towers - for_sound)),
         table_params=model.table_params + (0 if family else max(0, beyond_text - towers)),
         file_bytes=sum(tensor.bytes for tensor in tensors.values()),
     )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from orchestrator.data.measurement import estimate_size
 from orchestrator.data.preparation import Inputs, Prepared, find_cached, last_prepared, prepare
 from orchestrator.data.sources import find_feeds
-from orchestrator.data.tokenizing.tokenizer import load_tokenizer
+from orchestrator.data.tokenizing.tokenizer import ModelTokenizer, load_tokenizer
+from orchestrator.defaults.model import sequence_room
 from orchestrator.defaults.training import derive_settings
 from orchestrator.files.folder import LocalFile
 from orchestrator.files.hub import is_hub_id
@@ -39,7 +40,7 @@ def find_data_amount(recipe: Recipe) -> DataAmount:
             tokenizer = load_tokenizer(recipe)
         files = [file for feed in feeds for file in (*feed.train, *feed.held_out)]
         if tokenizer and all(isinstance(file, LocalFile) for file in files):
-            if sum(file.size() for file in files) <= COUNT_UP_TO_BYTES:
+            if sum(file.size() for file in files) <= COUNT_UP_TO_BYTES and not _has_large_images(recipe, tokenizer):
                 return _counted(prepare(recipe))
             if last_prepared(recipe) and (prepared := find_cached(recipe, Inputs.of(recipe).key())):
                 return _counted(prepared)
@@ -58,6 +59,16 @@ def find_data_amount(recipe: Recipe) -> DataAmount:
     )
     info = size.info.replace(derived=inputs.derived if inputs else ())
     return DataAmount(info, (size.low, size.high), note, inputs.length_refusal(size.too_long) if inputs else "")
+
+
+def _has_large_images(recipe: Recipe, tokenizer: ModelTokenizer) -> bool:
+    """Returns whether the rows name more images than a plan has the time to decode, judging by a sample."""
+    if isinstance(tokenizer.image_processor, str):
+        return False
+    inputs, longest = Inputs.of(recipe), sequence_room(recipe).example
+    data = inputs.data.model_copy(update={"seq_len": inputs.data.seq_len or longest})
+    images = estimate_size(data, inputs.feeds, tokenizer, recipe.training.objective).info.images
+    return bool(images and images.stored_bytes > COUNT_UP_TO_BYTES)
 
 
 def _counted(prepared: Prepared) -> DataAmount:

@@ -21,12 +21,13 @@ from orchestrator.models.architecture import Architecture
 from orchestrator.models.builtin import builtin_config
 from orchestrator.models.config import read_config
 from orchestrator.models.context import check_within_context, context_of
+from orchestrator.models.images import reads_images
 from orchestrator.models.sizing import measure_architecture, read_architecture
 from orchestrator.models.support import check_trainable
 from orchestrator.models.weights import WeightFiles
 from orchestrator.planning.model_setup import basic_setup, decide_setup
 from orchestrator.planning.performance.evaluation import count_prompts
-from orchestrator.planning.performance.workload import SamplingWork, Workload
+from orchestrator.planning.performance.workload import ImageWork, SamplingWork, Workload
 from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, DataInfo, DerivedSetting, ModelSetup
 
@@ -57,7 +58,8 @@ class JobProfile:
     def upload_bytes(self) -> int:
         """What each machine reads from the store: any base model there, and the data of the job's steps."""
         tokens = min(self.data.tokens, round(self.steps * self.work.tokens_per_step)) if self.data and self.work else 0
-        return self.model_upload_bytes + _BYTES_PER_TOKEN * tokens
+        images = self.data.images.stored_bytes * tokens // self.data.tokens if self.data and self.data.images else 0
+        return self.model_upload_bytes + _BYTES_PER_TOKEN * tokens + images
 
     @property
     def best_step_saves(self) -> int:
@@ -106,7 +108,9 @@ def describe_job(
     # A sequence may be longer than the context if it packs examples that are not, which only the data can show.
     longest = seq_len = recipe.data.seq_len or 0
     if data is None and (
-        _depends_on_data(recipe) or seq_len + recipe.new_tokens > (context_of(config, recipe) or math.inf)
+        _depends_on_data(recipe)
+        or reads_images(config)
+        or seq_len + recipe.new_tokens > (context_of(config, recipe) or math.inf)
     ):
         from orchestrator.planning.data_amount import find_data_amount  # This module is slow to import.
 
@@ -164,7 +168,14 @@ def workload(
     mean_tokens = tokens_per_step(recipe, data) / (sequences := recipe.batch_size * recipe.samples)
     trained_share = data.trained_tokens / data.tokens if data and data.tokens else 1.0
     sampling = SamplingWork(recipe.new_tokens, recipe.samples, recipe.train.sampler == "vllm", teacher)
+    images = None
+    if data and data.images and data.images.patches and model.tower:
+        # Both sides of a pair show the same images, which the tower reads once.
+        sides, counts = recipe.training.objective.sides, data.images
+        counts = counts.replace(most_patches_in_sequence=counts.most_patches_in_sequence // sides)
+        images = ImageWork(model.tower, counts, 1 / (sides * data.sequences), recipe.trains_vision_tower)
     return Workload(
+        images=images,
         model=replace(model, vocabulary=max(model.vocabulary, setup.vocabulary)),
         setup=setup,
         new_rows=len(setup.rows) + max(0, setup.vocabulary - model.vocabulary),

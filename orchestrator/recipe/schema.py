@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -55,6 +55,8 @@ IMAGE_KEYS = ("images", "image_folder", "fetch_urls")  # Every section that name
 
 class DataSource(Section):
     """An entry of `data.mix`. Its keys mean what they do under `data`."""
+
+    options: ClassVar[str] = "data.{}"  # Messages name a setting by this pattern.
 
     path: Annotated[Text, DATA | SPEED]
     weight: Annotated[float, Field(ge=1e-9, le=1e15), DATA | SPEED] = 1.0
@@ -122,7 +124,7 @@ class Data(Section):
     """Larger images are scaled down, also by the export's processor. Default: its own size, or 1,048,576 for Qwen."""
 
     @property
-    def image_settings(self) -> dict[str, object]:
+    def image_settings(self) -> dict[str, Any]:
         """The settings for images that are given. In a mixture they are the defaults of its entries."""
         return self.model_dump(include=set(IMAGE_KEYS), exclude_defaults=True)
 

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from orchestrator.data.prepared.reader import PackedData
-from orchestrator.data.tokenizing.tokenizer import ModelTokenizer
 from orchestrator.evaluation.prompts import build_request, without_trained, write_request
 from orchestrator.evaluation.records import (
     REQUEST_FILE,
@@ -22,7 +21,7 @@ from orchestrator.evaluation.records import (
 )
 from orchestrator.evaluation.rewards import Rewards
 from orchestrator.evaluation.scoring import ScoredEvaluation
-from orchestrator.launch.inference import InferenceRequest, plan_inference, source_of
+from orchestrator.launch.inference import InferenceRequest, plan_inference, source_of, tokenizer_of
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.launch.rewards import has_reward_files
@@ -78,12 +77,13 @@ class RunEvaluation:
     def plan(self, options: LaunchOptions, sets: Sequence[str] = ()) -> LaunchPlan:
         """Plans the run that generates the answers. These `sets` change that run's recipe, such as its GPUs."""
         assert self.order
+        uploads = self.result.spec.uploads
         request = InferenceRequest(
             EvaluateJob(model=source_of(self.result), runs_benchmarks=bool(self.order.tasks)),
             evaluation_hours(self.result.spec, self.order),
             {"order": REQUEST_FILE},
             needs_base=not self.result.spec.recipe.training.from_scratch,
-            folders={"workdir": write_request(self.order)},
+            folders={"workdir": write_request(self.order, lambda name: self.store.get(uploads["eval"] + name))},
         )
         return plan_inference(self.store, self.result, request, options, sets)
 
@@ -152,7 +152,7 @@ class RunEvaluation:
         objective = spec.recipe.training.objective
         with TemporaryDirectory() as scratch:
             data = PackedData(self.store, spec.data, Path(scratch))
-            order = build_request(settings, ModelTokenizer(self.run, data.tokenizer_files()), objective)
+            order = build_request(settings, tokenizer_of(self.store, self.result, data.tokenizer_files()), objective)
             can_search = order.prompts and spec.data.tokens <= _MAX_TOKENS_SEARCHED
             trained = data.training_sequences() if can_search else ()
             return without_trained(order, trained, with_answers=not objective.samples_answers)

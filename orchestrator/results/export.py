@@ -180,6 +180,11 @@ def _conversion(store: Store, spec: RunSpec, manifest: Manifest, export_format: 
     """Returns the conversion if it makes a whole model. Raises InputError if the format cannot hold this model."""
     if spec.job.result is not ResultKind.MODEL or export_format.made_from is not MadeFrom.WHOLE_MODEL:
         return None
+    if export_format.name == GGUF.name and spec.setup.has_images:
+        raise InputError(
+            f"{spec.name} was trained on images, and its GGUF file would hold only the text model. Export it without "
+            "--gguf. llama.cpp's own converter makes both of the files that it needs from `orch export --merge`."
+        )
     try:
         blueprint = stored_blueprint(store, manifest)
     except Damaged:  # The conversion reports this.

@@ -1,6 +1,6 @@
 """`orch generate`: turns a file's rows into prompts, plans the run that answers them, and writes rows with answers.
 
-Only the prompts' tokens leave this computer. The rows wait in a scratch file, and are joined to the answers in order.
+Only the prompts' tokens and images leave this computer. The rows wait in a scratch file for their answers.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared.reader import PackedData
 from orchestrator.data.rows.parse import Skipped
 from orchestrator.data.tokenizing.encoder import Encoder
@@ -24,7 +25,14 @@ from orchestrator.evaluation.generation import Answer, GenerationRequest, Sampli
 from orchestrator.evaluation.prompts import encode_prompt
 from orchestrator.evaluation.rows import AskedRow, asked_rows, with_answer
 from orchestrator.evaluation.samples import learnt_sequences
-from orchestrator.launch.inference import InferenceRequest, config_of, plan_base_inference, plan_inference, source_of
+from orchestrator.launch.inference import (
+    InferenceRequest,
+    config_of,
+    plan_base_inference,
+    plan_inference,
+    source_of,
+    tokenizer_of,
+)
 from orchestrator.launch.options import LaunchOptions
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage import adapters
@@ -70,7 +78,9 @@ class Answerer:
         data = PackedData(store, result.spec.data, scratch / "data")
         files, sample = data.tokenizer_files(), data.batch(1, min(_SAMPLE_SEQUENCES, data.info.sequences), 0)
         sample = learnt_sequences(store, result.spec, result.step, sample)
-        return cls(result, None, ModelTokenizer(run, files), ChatFormat.of(files, sample), config_of(store, result))
+        return cls(
+            result, None, tokenizer_of(store, result, files), ChatFormat.of(files, sample), config_of(store, result)
+        )
 
     @classmethod
     def of_base(cls, location: str) -> "Answerer":
@@ -105,22 +115,24 @@ class Answerer:
         return positions(text_settings(self.config)) or 2 * MAX_PROMPT_TOKENS
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return Encoder(self.tokenizer, MAX_PROMPT_TOKENS)
 
-    def prompt(self, row: AskedRow) -> list[int]:
-        """Returns the tokens that the model reads for a row. Raises Skipped if it cannot be asked."""
+    def prompt(self, row: AskedRow) -> tuple[list[int], Sequence[LoadedImage]]:
+        """Returns the tokens and images that the model reads for a row. Raises Skipped if it cannot be asked."""
         if not (conversation := row.conversation):
             raise Skipped(row.problem)
-        if self.chat:
-            settings = (self.chat.settings if self.chat.trained_reasoning else {}) | conversation.settings
-            tokens = list(encode_prompt(row.where, replace(conversation, settings=settings), self._encoder).tokens)
+        images: Sequence[LoadedImage] = ()
+        if self.chat or conversation.images:
+            settings = (self.chat.settings if self.chat and self.chat.trained_reasoning else {}) | conversation.settings
+            prompt, images = encode_prompt(row.where, replace(conversation, settings=settings), self.encoder)
+            tokens = list(prompt.tokens)
         else:
             text = "\n\n".join(turn.text for turn in conversation.turns)
             tokens = [*self.tokenizer.text_prefix, *self.tokenizer.backend.encode(text).ids]
         if len(tokens) >= (limit := min(self.context_tokens - 1, MAX_PROMPT_TOKENS)):
             raise Skipped(f"its prompt has {len(tokens):,} tokens, and the limit is {limit - 1:,}")
-        return tokens
+        return tokens, images
 
     def read(self, prompt: Sequence[int], answer: Answer) -> tuple[str, str]:
         """Returns an answer's text without its reasoning, and that reasoning."""
@@ -146,16 +158,22 @@ class Generation:
     ) -> None:
         self._answerer, self._rows_file, self._folder = answerer, scratch / "rows.jsonl", scratch / "request"
         self._folder.mkdir()
+        closed_bits = closed_bits_of_files(source.path)
         self._prompt_tokens, longest, rows = 0, 0, 0
-        unasked, first_problem = 0, ""
+        unasked, first_problem, has_images = 0, "", False
         with self._rows_file.open("wb") as rows_file, (self._folder / generation.PROMPTS_FILE).open("wb") as prompts:
             for rows, row in enumerate(asked_rows(source, warn), 1):
                 try:
-                    tokens = answerer.prompt(row)
+                    tokens, images = answerer.prompt(row)
                 except Skipped as reason:
-                    tokens, unasked, first_problem = [], unasked + 1, first_problem or f"{row.where}: {reason}"
+                    tokens, images = [], ()
+                    unasked, first_problem = unasked + 1, first_problem or f"{row.where}: {reason}"
+                for image in images:
+                    (self._folder / image.file_name).touch(0o666 & ~closed_bits)
+                    (self._folder / image.file_name).write_bytes(image.content)
+                has_images |= bool(images)
                 rows_file.write(as_json_line(row.fields))
-                prompts.write(as_json_line(tokens))
+                prompts.write(as_json_line([*tokens, *(image.file_name for image in images)]))
                 self._prompt_tokens, longest = self._prompt_tokens + len(tokens), max(longest, len(tokens))
                 if rows % _PROGRESS_EVERY_ROWS == 0:
                     progress(f"Read {rows:,} rows")
@@ -167,7 +185,8 @@ class Generation:
             sampling=sampling.replace(stops=tuple(answerer.stops)),
             rows=rows,
             context_tokens=min(answerer.context_tokens, longest + sampling.max_new_tokens + 1),
-            closed_bits=closed_bits_of_files(source.path),
+            closed_bits=closed_bits,
+            image_processor=answerer.encoder.images.processor if has_images else None,
         )
         (self._folder / generation.REQUEST_FILE).write_bytes(codec.encode(self.request))
 
@@ -183,7 +202,12 @@ class Generation:
         new_tokens = request.rows * request.sampling.max_new_tokens
         inference = InferenceRequest(
             GenerateJob(model=answerer.result and source_of(answerer.result)),
-            generation_hours(read_architecture(answerer.config, self.run), self._prompt_tokens, new_tokens),
+            generation_hours(
+                read_architecture(answerer.config, self.run),
+                self._prompt_tokens,
+                new_tokens,
+                with_images=bool(request.image_processor),
+            ),
             name=self.run,
             is_resumable=True,
             context_tokens=request.context_tokens,
@@ -202,7 +226,7 @@ class Generation:
             prompts_path = self._folder / generation.PROMPTS_FILE
             with partial.open("wb") as out, self._rows_file.open("rb") as rows, prompts_path.open("rb") as prompts:
                 for row, line, answer in zip(rows, prompts, self._answers(store, warn), strict=True):
-                    fields, prompt = json.loads(row), json.loads(line)
+                    fields, prompt = json.loads(row), generation.parse_prompt_line(line)[0]
                     if not (prompt and answer):
                         out.write(as_json_line(with_answer(fields, None)))
                         continue

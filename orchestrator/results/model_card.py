@@ -10,7 +10,7 @@ from orchestrator.evaluation.scoring import ScoredEvaluation
 from orchestrator.files import hub
 from orchestrator.lineage.dependants import ancestors
 from orchestrator.messages.units import usd
-from orchestrator.models.export_formats import ExportFormat
+from orchestrator.models.export_formats import USAGE_WITH_IMAGES, ExportFormat
 from orchestrator.models.gguf import GgufCheck
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import redactor_for
@@ -32,7 +32,7 @@ def model_card(
     base, sources = str(recipe.model), [source.path for source in recipe.data.sources]
     metadata = {
         "library_name": export_format.card.library,
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if spec.setup.has_images else "text-generation",
         "base_model": base if hub.is_hub_id(base) and not recipe.training.from_scratch else None,
         "datasets": [source for source in sources if hub.is_hub_id(source)],
         "tags": ["orch", *recipe.training.name.split()],
@@ -56,6 +56,7 @@ def model_card(
     }
     card = export_format.card
     usage = card.usage_with_new_tokens if spec.setup.vocabulary and card.usage_with_new_tokens else card.usage
+    usage = USAGE_WITH_IMAGES if spec.setup.has_images else usage
     parts = [
         f"---\n{_as_yaml({key: value for key, value in metadata.items() if value})}---\n",
         f"# {run}\n\nTrained with orch {__version__}.\n",
@@ -84,7 +85,12 @@ def _scores_section(store: Store, status: Status, step: int) -> list[str]:
 
 
 def _settings_yaml(recipe: Recipe) -> str:
-    sections = {"train": True, "data": {"seq_len", "pack"}, "lora": recipe.training.adapter, "extend_context": True}
+    sections = {
+        "train": True,
+        "data": {"seq_len", "pack", "max_image_pixels"},
+        "lora": recipe.training.adapter,
+        "extend_context": True,
+    }
     of_objective = {key.partition(".")[0]: True for key in recipe.training.objective.recipe_keys}
     included = {key: value for key, value in (of_objective | sections).items() if value}
     settings = recipe.model_dump(mode="json", include=included, exclude_none=True)  # type: ignore[arg-type]
@@ -99,6 +105,7 @@ def _settings_yaml(recipe: Recipe) -> str:
         }
     for section, key, is_used in (
         ("train", "sampler", recipe.new_tokens),
+        ("train", "freeze_vision_tower", not recipe.train.freeze_vision_tower),
         ("dpo", "simpo_gamma", recipe.dpo.loss == "simpo"),
     ):
         if not is_used:

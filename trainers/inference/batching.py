@@ -3,8 +3,11 @@
 import inspect
 import math
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +21,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from orchestrator.data.images.decoding import upright_size
 from orchestrator.evaluation.generation import Sampling
 from orchestrator.models.config import longest_input
 from orchestrator.models.dimensions import Dimensions, kv_cache_bytes
+from orchestrator.runs.records.training_inputs import ImageProcessor
 from trainers.inference.engine import Completion, Engine, Question
+from trainers.train.images.pixels import Pixels
 from trainers.train.modeling.parts import unwrap_peft
 
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 32, 256
@@ -35,6 +41,7 @@ _LEAST_CACHE_BYTES, _GPU_CACHE_SHARE = 2 * 2**30, 0.3
 # A batch ends where prompts fall below this share of its longest, unless the padding is still only a few tokens.
 _LEAST_WIDTH_SHARE, _FREE_PADDING = 0.6, 16
 _DROPPED_SHARE = 1 / 8  # Finished rows are dropped once they are this share of a batch, since that copies the cache.
+_BATCH_PATCHES = 65_536  # A batch's images have about this many patches, or a quarter where they share a mask.
 _MAX_TOKENS_PER_CALL = 64  # Progress is reported between calls of `generate`.
 
 
@@ -46,13 +53,16 @@ class _Row:
     prompt: Sequence[int]
     limit: int  # The row is cut off at this many new tokens.
     random: np.random.Generator
+    images: Sequence[Path] = ()
+    patches: int = 0
     new: list[int] = field(default_factory=list)
 
 
 class TransformersEngine(Engine):
-    def __init__(self, model: Any, batch_rows: int | None = None) -> None:
+    def __init__(self, model: Any, batch_rows: int | None = None, images: ImageProcessor | None = None) -> None:
         """A caller that gives `batch_rows` has planned the memory for that many. Otherwise their length decides."""
         self._model, self._config = model, model.config.get_text_config().to_dict()
+        self._pixels = Pixels(images) if images else None
         self._takes_cache = "past_key_values" in inspect.signature(unwrap_peft(model).forward).parameters
         on_gpu = model.device.type == "cuda"
         self._batch_rows = batch_rows or (_GPU_BATCH_ROWS if on_gpu else _CPU_BATCH_ROWS)
@@ -71,16 +81,24 @@ class TransformersEngine(Engine):
                 question.tokens,
                 min(limit, positions - len(question.tokens) + 1) if positions else limit,
                 np.random.default_rng([sampling.seed, question.number]),
+                question.images,
+                sum(map(self._patches_of, question.images)),
             )
             for index, question in enumerate(questions)
         ]
         done = 0
-        for batch in self._batches(rows, limit):
+        # The model would take a row's stray image token for an image, if other rows of its batch had any.
+        kinds = [row for row in rows if row.images], [row for row in rows if not row.images]
+        for batch in (batch for kind in kinds for batch in self._batches(kind, limit)):
             for unfinished in self._generate(batch, sampling):
                 progress(done + len(batch) - unfinished)
             done += len(batch)
         ends = [next((at + 1 for at, token in enumerate(row.new) if token in sampling.stops), None) for row in rows]
         return [Completion(row.new[:end]) for row, end in zip(rows, ends, strict=True)]
+
+    def _patches_of(self, image: Path) -> int:
+        assert self._pixels
+        return self._pixels.layout.cost(upright_size(image.read_bytes())).patches
 
     def _batches(self, rows: Sequence[_Row], new_tokens: int) -> Iterator[list[_Row]]:
         """Yields the rows in batches, longest first, so that a lack of memory shows at once."""
@@ -94,6 +112,9 @@ class TransformersEngine(Engine):
             # A GPU pads for nothing, since it is mostly waiting for the next token's kernels.
             shortest = 0 if self._model.device.type == "cuda" else _LEAST_WIDTH_SHARE * width - _FREE_PADDING
             batch = [row for row in remaining[:most] if len(row.prompt) >= shortest]
+            if self._pixels:
+                most = _BATCH_PATCHES if self._pixels.layout.joins_along is not None else _BATCH_PATCHES // 4
+                batch = batch[: max(1, bisect_right(list(accumulate(row.patches for row in batch)), most))]
             remaining = remaining[len(batch) :]
             yield batch
 
@@ -111,8 +132,9 @@ class TransformersEngine(Engine):
                 tokens.to(device),
                 (torch.arange(tokens.shape[1]) >= torch.tensor(padding)[:, None]).long().to(device),
             )
-            if not rows[0].new:
+            if not (rows[0].new or rows[0].images):
                 cache = self._read_shared_prompts(rows, tokens, mask, pad)
+            images = [image.read_bytes() for row in rows for image in row.images] if cache is None else []
             output = self._model.generate(
                 input_ids=tokens,
                 attention_mask=mask,
@@ -123,6 +145,7 @@ class TransformersEngine(Engine):
                 logits_processor=_sampler(rows, sampling),
                 stopping_criteria=_when_enough_end(tokens.shape[1], sampling),
                 return_dict_in_generate=True,
+                **(self._pixels.model_inputs(tokens, images) if self._pixels else {}),
                 **({} if cache is None else {"past_key_values": cache}),
             )
             kept = []

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.evaluation.generation import Answer, Sampling
@@ -14,6 +15,7 @@ class Question:
 
     number: int
     tokens: Sequence[int]
+    images: Sequence[Path] = ()
 
 
 class Completion(NamedTuple):

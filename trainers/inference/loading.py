@@ -64,7 +64,9 @@ def load(files: ModelFiles) -> tuple[Any, bool]:
     """Loads a model across all GPUs, and returns it with whether it had to be loaded in 4 bits to fit."""
     spec, location, adapter = files.spec, files.location, files.adapter
     recipe, on_gpu = spec.recipe, torch.cuda.is_available()
-    base = with_saved_weights(Base(files.config, setup=spec.setup), location, recipe.revision)
+    base = with_saved_weights(
+        Base(files.config, setup=spec.setup, trains_vision=recipe.trains_vision_tower), location, recipe.revision
+    )
     dtype = DTYPES[default_precision(torch.cuda.get_device_capability() if on_gpu else None, spec.setup)]
     device, attention = torch.device("cuda", 0) if on_gpu else CPU, base.exact_attention()
     placement = {"device_map": "auto"} if on_gpu else {}

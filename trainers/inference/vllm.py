@@ -151,10 +151,10 @@ def server_flags(files: ModelFiles, name: str, chat: ChatFormat | None) -> list[
         flags += [f"--served-model-name={name}-base", f"--lora-modules={adapter}"]
     else:
         flags.append(f"--served-model-name={name}")
-    return flags + (chat_flags(chat) if chat else [])
+    return flags + (chat_flags(chat, has_images=files.spec.setup.has_images) if chat else [])
 
 
-def chat_flags(chat: ChatFormat) -> list[str]:
+def chat_flags(chat: ChatFormat, *, has_images: bool = False) -> list[str]:
     """Returns the flags with which vLLM renders the trained prompts, and parses the model's calls and reasoning."""
     style, reasoning = chat.call_style, ""
     tools = style.vllm_tools
@@ -166,7 +166,9 @@ def chat_flags(chat: ChatFormat) -> list[str]:
         tools = reasoning = "hf"  # This parser goes by the tokenizer's response template.
     flags = ["--enable-auto-tool-choice", f"--tool-call-parser={tools}"] if tools else []
     flags += [f"--reasoning-parser={reasoning}"] if reasoning else []
-    if chat.templates() != chat.tokenizer.chat_templates and not chat.dialect().spelling.parts:
+    if has_images:  # Given text, vLLM would itself decide where the images stand.
+        flags.append("--chat-template-content-format=openai")
+    elif chat.templates() != chat.tokenizer.chat_templates and not chat.dialect().spelling.parts:
         flags.append("--chat-template-content-format=string")  # What orch put before the template misleads its guess.
     return flags + ([f"--default-chat-template-kwargs={json.dumps(chat.settings)}"] if chat.settings else [])
 

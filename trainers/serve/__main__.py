@@ -16,6 +16,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from orchestrator.data.tokenizing.tokenizer import find_image_processor
 from orchestrator.evaluation.chat_format import ChatFormat
 from orchestrator.messages.errors import OrchError, require_extra
 from orchestrator.runs.journal import load_spec
@@ -27,6 +28,7 @@ from trainers.export.settings import write_json
 from trainers.inference import vllm
 from trainers.inference.loading import ModelFiles
 from trainers.serve.gateway import Gateway
+from trainers.serve.images import RequestImages
 from trainers.session.link import current_attempt, report_download
 
 _START_LIMIT_S = 3600.0
@@ -122,6 +124,11 @@ def serve(args: argparse.Namespace) -> None:
         files = ModelFiles(folders.spec, str(folders.result(args.step, whole=True)))
     if chat := ChatFormat.of(folders.tokenizer_files(), folders.learnt_sample(args.step)):
         write_chat_format(files.adapter or Path(files.location), chat)
+    recipe = folders.spec.recipe
+    processor = find_image_processor(files.location, recipe.revision, None)
+    if isinstance(processor, str):
+        processor = processor.replace(files.location, args.run)
+    images = RequestImages(processor, bool(recipe.data and any(source.fetch_urls for source in recipe.data.sources)))
     # Only this user can enter the folder. The path is relative, since a socket's path is limited to about 100 bytes.
     socket_path = os.path.join(os.path.basename(tempfile.mkdtemp(prefix=".socket-", dir=".")), "server")
     if uses_vllm:
@@ -135,7 +142,7 @@ def serve(args: argparse.Namespace) -> None:
             if server.poll() is not None or time.monotonic() - started_at > _START_LIMIT_S:
                 raise OrchError("The server did not start. Its own words are above, in the log.")
             time.sleep(0.3)
-        asyncio.run(serve_until_idle(server, Gateway(socket_path, key, args.run), port, args.idle_minutes * 60))
+        asyncio.run(serve_until_idle(server, Gateway(socket_path, key, args.run, images), port, args.idle_minutes * 60))
 
 
 def main() -> None:

@@ -14,11 +14,15 @@ from http import HTTPStatus
 
 import h11
 
+from orchestrator.messages.errors import InputError
 from orchestrator.system.ports import CHALLENGE_HEADER, HEALTH_PATH, PROOF_HEADER, proof_of_key
+from orchestrator.system.threads import in_background
+from trainers.serve.images import RequestImages
 
 MAX_BODY_BYTES = 64_000_000
 CLIENT_TIMEOUT_S = 60.0  # A client has this long to send its request, and to take each piece of the answer.
 ANSWER_TIMEOUT_S = 600.0  # The server has this long for each piece of its answer. OpenAI's client waits as long.
+_NO_IMAGES = RequestImages("the model reads only text")
 _READ_BYTES = 1 << 16
 _DROPPED_HEADERS = (b"authorization", b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade")
 
@@ -45,8 +49,8 @@ class _Peer:
 class Gateway:
     """The proxy. Each connection carries only one request, so that every request's key is checked."""
 
-    def __init__(self, socket_path: str, key: str, model: str) -> None:
-        self._socket_path, self._key, self._model = socket_path, key, model
+    def __init__(self, socket_path: str, key: str, model: str, images: RequestImages = _NO_IMAGES) -> None:
+        self._socket_path, self._key, self._model, self._images = socket_path, key, model, images
         self._used_at, self._answers_awaited = time.monotonic(), 0
 
     @property
@@ -62,7 +66,25 @@ class Gateway:
             async with asyncio.timeout(CLIENT_TIMEOUT_S):
                 admitted = await self._admit(client)
             if admitted:
-                await self._answer(client, *admitted)
+                request, body = admitted
+                try:
+                    body = await asyncio.wrap_future(in_background(self._rewritten, request, body))
+                except InputError as error:
+                    await _refuse(client, HTTPStatus.BAD_REQUEST, str(error))
+                else:
+                    await self._answer(client, request, body)
+
+    def _rewritten(self, request: h11.Request, body: bytes) -> bytes:
+        """Returns the body with its images checked. Raises InputError if the model cannot be given them.
+
+        It also names the model in a request that names none, which vLLM would otherwise answer without the adapter.
+        """
+        with suppress(ValueError, RecursionError):
+            if isinstance(fields := json.loads(body), dict) and fields:
+                is_unnamed = request.target.startswith(b"/v1/") and not fields.get("model")
+                if self._images.rewrite(fields) or is_unnamed:
+                    return json.dumps(fields | ({"model": self._model} if is_unnamed else {})).encode()
+        return body
 
     async def _admit(self, client: _Peer) -> tuple[h11.Request, bytes] | None:
         """Returns the request and its body, or None if the gateway has answered it: a health check or a refusal."""
@@ -82,7 +104,7 @@ class Gateway:
             listed = {"id": self._model, "object": "model", "created": int(time.time()), "owned_by": "orch"}
             await _reply(client, HTTPStatus.OK, {"object": "list", "data": [listed]}, [])
         else:
-            return request, _with_model(body, self._model) if request.target.startswith(b"/v1/") else body
+            return request, body
         return None
 
     async def _answer(self, client: _Peer, request: h11.Request, body: bytes) -> None:
@@ -122,14 +144,6 @@ class Gateway:
                 await client.send(event)
             elif not isinstance(event, h11.InformationalResponse):
                 raise ConnectionResetError
-
-
-def _with_model(body: bytes, model: str) -> bytes:
-    """Names the model in a request that names none, which vLLM would otherwise answer without the adapter."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(request := json.loads(body), dict) and request and not request.get("model"):
-            return json.dumps(request | {"model": model}).encode()
-    return body
 
 
 def _forwarded_headers(headers: Headers) -> list[tuple[bytes, bytes]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.models.images import Size, UnfitImage
 
@@ -36,7 +36,7 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
             yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnfitImage("is damaged, or is not JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF") from None
     except UnfitImage:
         raise

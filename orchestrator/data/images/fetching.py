@@ -84,9 +84,11 @@ def _read(place: str, image: ImageRef) -> bytes | None:
             file = open_location(place, None, "dataset").single_file() if os.path.isfile(place) else None
         else:
             file = _remote_file(place, image)
-        if file and file.size() > MAX_FILE_BYTES:
+        if file is None:
+            return None
+        if file.size() > MAX_FILE_BYTES:
             raise UnfitImage(_TOO_LARGE)
-        return file and (file.read_range(0, file.size()) if in_bucket(place) else file.fetch().read_bytes())
+        return file.read_range(0, file.size()) if in_bucket(place) else file.fetch().read_bytes()
     except OSError as error:
         raise UnfitImage(f"cannot be read: {error.strerror}") from error
 

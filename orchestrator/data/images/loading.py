@@ -21,6 +21,15 @@ class LoadedImage(NamedTuple):
     content: bytes
     folder: str = ""  # The file was read from this folder, where it may change.
 
+    @property
+    def file_name(self) -> str:
+        """The name under which the image lies beside the prompts that show it."""
+        return image_file_name(xxhash.xxh3_128_hexdigest(self.content))
+
+
+def image_file_name(content_hash: str) -> str:
+    return f"image-{content_hash}"
+
 
 def image_key(image: ImageRef, where: str) -> int:
     with naming(image, where):
@@ -61,9 +70,8 @@ def _for_storing(content: bytes, layout: ImageLayout) -> tuple[Size, bytes]:
         with suppress(UnfitImage):
             unchanged = decoding.decode(bare) == pixels
         bare = bare if unchanged else None
-    size, scaled = Size(*pixels.size), layout.scaled(Size(*pixels.size))
-    can_shrink = math.prod(scaled) < math.prod(size) and layout.scaled(scaled) == scaled
-    if bare and not (can_shrink and len(bare) > _PNG_BYTES_PER_PIXEL * math.prod(scaled)):
+    size, least = Size(*pixels.size), layout.stored_size(Size(*pixels.size))
+    if bare and (least == size or len(bare) <= _PNG_BYTES_PER_PIXEL * math.prod(least)):
         return size, bare
-    png = decoding.as_png(pixels.resize(scaled, layout.filter) if can_shrink else pixels)
-    return (size, bare) if bare and len(bare) <= len(png) else (scaled if can_shrink else size, png)
+    png = decoding.as_png(pixels.resize(least, layout.filter))
+    return (size, bare) if bare and len(bare) <= len(png) else (least, png)

@@ -11,6 +11,7 @@ from orchestrator.data.rows.turns import IMAGE_MARK, TYPED_MARK, Turn
 from orchestrator.data.tally import Remark
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import list_some
+from orchestrator.recipe.schema import DataSource
 
 MAX_IMAGES = 500  # A row may have this many.
 IMAGE_PART_TYPES = ("image", "image_url", "input_image", "image_path", "image_file", "image_pil", "image_base64")
@@ -34,7 +35,11 @@ class ImageSettings(NamedTuple):
     fetch_urls: bool = False
     root: str = ""  # This is the source's path.
     revision: str | None = None
-    options: str = "data.{}"  # This pattern gives the name under which the user sets one of these.
+    options: str = "data.{}"  # This is `DataSource.options`.
+
+    @classmethod
+    def of(cls, source: DataSource) -> "ImageSettings":
+        return cls(source.images, source.image_folder, source.fetch_urls, source.path, source.revision, source.options)
 
     @property
     def how_to_fetch(self) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.cells import is_blank
+from orchestrator.data.rows.images import ImageSettings, image_columns
 from orchestrator.data.rows.parse import Skipped, answer_turns, parse_row
 from orchestrator.data.rows.shapes import ANSWER_TO, FINISH_REASON, RowShape, columns_for, shape_of
 from orchestrator.data.rows.turns import Conversation
@@ -99,4 +100,7 @@ def _cached_shape(columns: tuple[tuple[str, str], ...], unused: tuple[str, ...])
 def _with_stand_in(row: Row, source: DataSource) -> Row:
     set_aside = {name for part in _PARTS_OF_AN_ANSWER for name in columns_for(part, row.fields)} - {source.prompt}
     fields = {name: cell for name, cell in row.fields.items() if name not in (*set_aside, FINISH_REASON)}
+    has_text = any(columns_for(part, fields) for part in ("messages", "prompt", "text")) or ANSWER_TO in fields
+    if not (has_text or source.prompt or source.text) and image_columns(row, list(fields), ImageSettings.of(source)):
+        fields["prompt"] = ""  # The images alone are the question.
     return row._replace(fields=fields | {STAND_IN: STAND_IN})

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -75,7 +75,7 @@ class RowShape:
     pairs: bool = False  # The row has a chosen and a rejected answer, and no completion was named.
     split_column: str | None = None  # This column may say that the row belongs to a held-out split.
     image_columns: tuple[str, ...] = ()
-    image_settings: ImageSettings = ImageSettings()
+    image_settings: ImageSettings = field(default_factory=ImageSettings)
 
     @cached_property
     def name(self) -> str:
@@ -127,7 +127,7 @@ def shape_of(row: Row, source: DataSource, completion: str | None = None) -> Row
         unused = _find_shape(*given).unused
     except _NoShape as error:
         raise InputError(f"{row.where}: {error}") from None
-    settings = ImageSettings(source.images, source.image_folder, source.fetch_urls, source.path, source.revision)
+    settings = ImageSettings.of(source)
     return _with_image_columns(given, image_columns(row, unused, settings) if unused else (), settings)
 
 

@@ -73,7 +73,7 @@ class ImageTokens:
             answers += len(example) // 2
             if sum(text.count(placeholder) for text in example) != before_answers[answers - 1]:
                 raise InputError(
-                    f"{where}: the chat template of {owner} does not write {placeholder} for each of this row's images. "
+                    f"{where}: the chat template of {owner} does not write {placeholder} for each of the images. "
                     "Put them in the user's messages, or name another template with data.chat_template."
                 )
             unused = iter(texts)
@@ -94,7 +94,7 @@ class ImageTokens:
         return tuple(images[: len(within)])
 
     def marker_ids(self) -> list[int]:
-        """Returns the tokens that fill an image's place, and those that the processor and the template put around it."""
+        """Returns the tokens that fill an image's place, and those that the processor and template put around it."""
         tokenizer, renderer = self._tokenizer, self._tokenizer.renderer(tools=False)
         question = PROBE_USER._replace(text=IMAGE_MARK + PROBE_USER.text, images=(None,))
         texts = [

@@ -45,7 +45,8 @@ def load_tokenizer(recipe: Recipe) -> "ModelTokenizer":
         )
     recipe_templates = recipe.data and recipe.data.chat_template
     added = recipe.data.add_tokens if recipe.data else ()
-    images = find_image_processor(recipe.model or name, recipe.revision, recipe.data and recipe.data.max_image_pixels)
+    max_pixels = recipe.data.max_image_pixels if recipe.data else None
+    images = find_image_processor(recipe.model or name, recipe.revision, max_pixels)
     return ModelTokenizer(name, files, added, _templates_of(recipe_templates) if recipe_templates else None, images)
 
 

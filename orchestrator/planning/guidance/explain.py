@@ -56,7 +56,8 @@ def _memory(work: Workload, fit: Fit, gpu: Gpu, candidate: Candidate) -> Iterato
         + f"{work.model.layers} layers"
         + (", recomputed" if execution.activation_checkpointing else "")
         + (" from host RAM" if execution.activation_offload else "")
-        + (", in tiles" if execution.tiled_mlp else ""),
+        + (", in tiles" if execution.tiled_mlp else "")
+        + (f", images of up to {work.images.counts.most_patches:,} patches" if work.images else ""),
         "logits": f"a vocabulary of {work.model.vocabulary:,}",
         "buffers": "weights being cast or gathered, gradients in transit",
         "sampling": " and ".join(_held_for_sampling(work)),
@@ -99,6 +100,9 @@ def _time(work: Workload, steps: int, fit: Fit, gpu: Gpu, estimate: Estimate) ->
         yield "sampling", f"{step.sampling:,.2f} s", answers
     if work.teacher:
         yield "teacher", f"{step.teacher:,.2f} s", "its forward pass over the answers"
+    if images := work.images:
+        shown = f"{images.counts.shown * images.share * work.batch_size:,.1f} images"
+        yield "vision tower", f"{step.tower:,.2f} s", f"{shown}, {'learning' if images.learns else 'frozen'}"
     yield "matrices", f"{step.matrices:,.2f} s", f"{work.tokens_per_step:,.0f} tokens at {rate}"
     yield "attention", f"{step.attention:,.2f} s", f"over {work.attended_tokens:,.0f} tokens"
     yield "memory traffic", f"{step.memory_traffic:,.2f} s", f"at {gpu.memory_gb_s * SUSTAINED:,.0f} GB/s"

@@ -70,6 +70,8 @@ def _changes(job: JobProfile) -> Iterator[list[list[str]]]:
         yield [["train.optimizer=adamw8bit"]]
     if work.lora_experts:
         yield [["lora.experts=false"]]
+    if work.images and not recipe.train.freeze_vision_tower:
+        yield [["train.freeze_vision_tower=true"]]
     yield [[f"method={method}"] for method in work.training.lighter]
     if recipe.train.sampler == "vllm":
         yield [["train.sampler=null"]]
@@ -88,10 +90,12 @@ def _cheapest(
     with suppress(InputError):  # The change clashes with another key.
         recipe = override(job.recipe, overrides)
         work = job.work and workload(recipe, job.work.model, None, job.work.setup, job.work.teacher)
+        images = job.work.images if job.work else None
+        images = images and replace(images, learns=recipe.trains_vision_tower)
         changed = replace(
             job,
             recipe=recipe,
-            work=work and job.work and replace(work, ranks_always_allowed=job.work.ranks_always_allowed),
+            work=work and job.work and replace(work, ranks_always_allowed=job.work.ranks_always_allowed, images=images),
         )
         estimates = survey(changed, listings, StoreHistory(), host_offers).estimates
         if not any(parse_gpu(name).count_per_node for name in recipe.compute.gpus):

@@ -10,6 +10,7 @@ from orchestrator.models import footprint
 from orchestrator.models.config import DEQUANTISED_FORMATS
 from orchestrator.planning.performance import sampling
 from orchestrator.planning.performance.activations import LayerMemory
+from orchestrator.planning.performance.tower import TowerMemory, host_pixel_bytes
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -74,7 +75,8 @@ class _StepMemory:
         """Returns the memory at each moment that may be the peak.
 
         In order, they are the loss, the last layer's backward pass, the arrival of gathered weights, the backward
-        passes of the first layer and the embeddings, the update, the export, loading, sampling and teaching.
+        passes of the first layer and the embeddings, the update, the export, loading, sampling, teaching and the
+        vision tower.
         """
         model, execution, layout, tokens = self.model, self.execution, self.layout, self.tokens
         weights, optimizer, forward_gradients, gradients, zero_buffers = self._state()
@@ -90,6 +92,10 @@ class _StepMemory:
         kept += 10 * tokens * model.layers * _per_layer_input_width(self.work)
         # All layers share the rotary embeddings' sines and cosines.
         kept += 2 * self.residual_bytes * tokens * max(layer.q_width // (layer.heads or 1) for layer, _ in model.kinds)
+        tower = None
+        if self.work.images:
+            tower = TowerMemory(self.work, self.work.images, execution, self.value_bytes, self.residual_bytes)
+            weights, kept, held = weights + tower.weight_change(layout), kept + tower.kept, held + tower.cast_bytes
         sequences, recomputes = execution.micro_batch_size or 1, execution.activation_checkpointing
         fullest = max(
             (layer_memory for layer_memory, _ in kinds),
@@ -147,6 +153,9 @@ class _StepMemory:
             working = sampling.working_bytes(self.work, execution, layout.ranks)
             moments.append(moment(gradients * (layout.ranks > 1), working, 0, cast + dequantised))
             moments.append(moment(forward_gradients, sampling.teacher_pass_bytes(self.work, execution), 0, 0))
+        if tower:
+            is_last = tower.images.learns  # The backward pass reaches the tower when all other gradients exist.
+            moments.append(moment(gradients if is_last else forward_gradients, tower.working, 0, tower.cast_bytes))
         return moments
 
     def _loaded_bytes(self) -> float:
@@ -288,6 +297,7 @@ def host_ram_gib(work: Workload, execution: ExecutionConfig, count: int, nodes: 
         offloaded += count * (
             host_activation_bytes(work, execution) + 2 * footprint.PINNED_BLOCK_BYTES * work.model.layers
         )
+    offloaded += count * host_pixel_bytes(work)
     # Under ZeRO-3 each rank reads a layer at a time.
     loading = count * 2 * work.model.largest_layer_params * ParallelLayout.of(execution).shards_parameters
     checked = 2 * work.model.non_layer_params + min(2 * work.model.body_params, footprint.CHECKED_BYTES)

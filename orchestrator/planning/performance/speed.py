@@ -11,6 +11,7 @@ from orchestrator.models.architecture import Layer
 from orchestrator.models.footprint import LOGITS_PER_CHUNK, MLP_TILES
 from orchestrator.planning.performance.memory import base_weight_bytes, host_activation_bytes
 from orchestrator.planning.performance.sampling import DEQUANTISE_BYTES, sampling_s, teacher_s
+from orchestrator.planning.performance.tower import tower_accesses, tower_flops, tower_passes
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
 from orchestrator.runs.records.offers import ExecutionConfig
@@ -27,6 +28,7 @@ COMPILED_TRAFFIC = 0.25  # `torch.compile` leaves this share of all activations'
 # Uncompiled, its casts cost more than it saves.
 FP8_COMPILED, FP8_UNCOMPILED = 1.65, 0.88
 MLP_LAUNCHES = 0.3  # An MLP has this share of a layer's kernels.
+TOWER_LAUNCHES = 0.5  # A layer of a vision tower has this share of a text layer's kernels.
 # A typical host takes this long to launch the kernels of one pass through a layer, whatever the batch size.
 LAYER_LAUNCH_S = 0.0017
 ADAPTER_LAUNCHES, ZERO3_LAUNCHES = 1.2, 1.25  # Adapters and ZeRO-3's hooks multiply that time by these.
@@ -77,10 +79,11 @@ class StepTime:
     offload: float = 0.0  # The GPU waits this long while activations move to host RAM and back.
     sampling: float = 0.0
     teacher: float = 0.0
+    tower: float = 0.0
 
     @property
     def compute_s(self) -> float:
-        return self.matrices + self.attention + self.memory_traffic + self.overhead
+        return self.matrices + self.attention + self.memory_traffic + self.overhead + self.tower
 
     @property
     def total_s(self) -> float:
@@ -131,7 +134,25 @@ def step_time(work: Workload, execution: ExecutionConfig, cluster: Cluster) -> S
     optimizer = _optimizer_s(work, execution, cluster)
     sampling = sampling_s(work, execution, cluster.ranks, flops_per_s, bytes_per_s)
     teacher = teacher_s(work, tokens, micro_batches, flops_per_s, bytes_per_s)
-    return StepTime(matrices, attention, traffic, overhead, communication, optimizer, offload, sampling, teacher)
+    tower = _tower_s(work, execution, layout, micro_batches, flops_per_s, bytes_per_s)
+    return StepTime(matrices, attention, traffic, overhead, communication, optimizer, offload, sampling, teacher, tower)
+
+
+def _tower_s(
+    work: Workload,
+    execution: ExecutionConfig,
+    layout: ParallelLayout,
+    micro_batches: int,
+    flops_per_s: float,
+    bytes_per_s: float,
+) -> float:
+    """Returns the seconds in the vision tower. Each of the ranks that share a sequence reads all of its images."""
+    (matrices, attention), value_bytes = tower_flops(work, execution), 4 if execution.precision == "fp32" else 2
+    traffic = ACCESSES_PER_ACTIVATION * value_bytes * tower_accesses(work, execution)
+    sequence_s = (matrices + attention / ATTENTION_EFFICIENCY) / flops_per_s + traffic / bytes_per_s
+    busy_s = sequence_s * math.ceil(work.batch_size / layout.data_parallel_size)
+    launch_s = TOWER_LAUNCHES * LAYER_LAUNCH_S * tower_passes(work, execution) * micro_batches
+    return float((busy_s**LAUNCH_NORM + launch_s**LAUNCH_NORM) ** (1 / LAUNCH_NORM))
 
 
 def _tokens_per_rank(work: Workload, layout: ParallelLayout) -> float:

@@ -7,8 +7,9 @@ from functools import cached_property
 from orchestrator.models.architecture import Architecture, Layer, Linear
 from orchestrator.models.config import BNB_4BIT, DEQUANTISED_FORMATS
 from orchestrator.models.footprint import MOMENT_BLOCK
+from orchestrator.models.tower import Tower
 from orchestrator.recipe.training import Training
-from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ModelSetup
+from orchestrator.runs.records.training_inputs import DEFAULT_SETUP, ImageCounts, ModelSetup
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,14 @@ class SamplingWork:
     samples: int  # Each prompt gets this many answers.
     uses_vllm: bool = False
     teacher: Architecture | None = None
+
+
+@dataclass(frozen=True)
+class ImageWork:
+    tower: Tower
+    counts: ImageCounts
+    share: float  # An average sequence has this share of the counted images.
+    learns: bool
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Workload:
     # This share of the tokens is trained. Memory is planned for all, since a batch may be all answers.
     trained_share: float = 1.0
     sampling: SamplingWork | None = None
+    images: ImageWork | None = None
 
     @property
     def tokens_per_step(self) -> float:
@@ -87,9 +97,12 @@ class Workload:
     @cached_property
     def trained_params(self) -> int:
         model = self.model
+        tower = self.images.tower if self.images and self.images.learns else None
         if not self.training.adapter:
-            return model.params - model.tower_params * (not self.training.from_scratch)
+            frozen = model.tower_params - (tower.params if tower else 0)
+            return model.params - frozen * (not self.training.from_scratch)
         total = self.new_rows * model.hidden * (1 if model.tied else 2)
+        total += self.lora_rank * tower.layers * tower.adapted_width if tower else 0
         for layer, count in model.kinds:
             widths = sum(linear.inputs + linear.outputs for linear in self.adapted(layer))
             widths += layer.experts.number * self.expert_adapter_width(layer)

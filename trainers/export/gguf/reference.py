@@ -42,7 +42,7 @@ def choose_probes(sequences: Sequence[PackedSequence], sides: int) -> list[Probe
     examples, probes = examples_of(sequences), list[Probe]()
     for start in range(0, len(examples), sides):
         row = []
-        for side, (tokens, trained, _) in enumerate(examples[start : start + sides]):
+        for side, (tokens, trained, *_) in enumerate(examples[start : start + sides]):
             targets = np.flatnonzero(trained)[:_MAX_TARGETS_PER_EXAMPLE]
             targets = targets[targets < targets[:1] + _MAX_EXAMPLE_TOKENS // 2] if len(targets) else targets
             if len(targets):

@@ -1,4 +1,4 @@
-"""Turns image files into the inputs of a vision tower, with the model's own processor in the form that needs only Pillow.
+"""Turns image files into a vision tower's inputs, with the model's own processor in the form that needs only Pillow.
 
 That form gives the same pixels on every machine, whether or not torchvision is installed.
 """

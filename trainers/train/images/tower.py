@@ -71,7 +71,7 @@ class VisionTower:
         # Gemma 4 has embeddings for each layer too, in which an image's tokens count as padding.
         tokens = batch.tokens.index_fill(1, own, getattr(self._text_config, "pad_token_id", None) or 0)
         embeddings = body.get_input_embeddings()(tokens)
-        output, *deeper = features[first:end].to(embeddings.dtype).split(embeddings.shape[-1], -1)
+        output, *deeper = torch.split(features[first:end].to(embeddings.dtype), embeddings.shape[-1], -1)
         inputs = {"inputs_embeds": embeddings.index_copy(1, own, output[None]), "position_ids": batch.positions}
         if deeper:  # Qwen3-VL adds the outputs of some of the tower's layers to those of its first text layers.
             is_image = torch.zeros_like(tokens, dtype=torch.bool).index_fill(1, own, True)
@@ -115,7 +115,7 @@ class VisionTower:
 
     def _features(self, images: Sequence[StoredImage], batch: MicroBatch) -> torch.Tensor:
         """Returns the tower's output for the images, one row for each token. An image that recurs is read once."""
-        layout, device, by_image = self.pixels.layout, batch.tokens.device, {}
+        layout, device, by_image = self.pixels.layout, batch.tokens.device, dict[StoredImage, torch.Tensor]()
         passes = list(self._passes(images))
         for group in passes:
             assert batch.load_image
@@ -123,10 +123,10 @@ class VisionTower:
             counts = [layout.cost(image.size).features for image in group]
             if len(output) != sum(counts):
                 raise OrchError(
-                    f"The vision tower gives {len(output):,} tokens for images that its processor gives {sum(counts):,}. "
+                    f"The vision tower gives {len(output):,} tokens where its processor gives {sum(counts):,}. "
                     "The model's processor files do not fit its config.json. Copy them again."
                 )
-            by_image |= dict(zip(group, output.split(counts), strict=True))
+            by_image |= dict(zip(group, torch.split(output, counts), strict=True))
         # ZeRO gathers weights and reduces gradients on all ranks together, so a rank with fewer passes reads a blank
         # image. None of that output is used, and it only leads the backward pass through the tower.
         blanks = [self._run([self._blank()], device)[:0] for _ in range(self._extra_passes(len(passes), device))]
