@@ -23,6 +23,9 @@ class ImageProcessor(Value):
     image_token: int  # The tower's output replaces the embeddings of this token.
     max_pixels: int | None = None
 
+    def __hash__(self) -> int:
+        return hash((self.model_type, self.max_pixels))
+
 
 class ImageCounts(Value):
     """The images of prepared data. An image counts once for each training example that shows it."""
