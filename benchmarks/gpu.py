@@ -14,7 +14,9 @@ longest:    the longest sequence that the plan gives Llama 3.1 8B with QLoRA her
 techniques: the speed and the peak with tiles, activation offload, sinks, fp8 and adapters on experts.
 context:    the speed with two GPUs a sequence, where there are two.
 
-The third round is `--only sampling`: steps of GRPO and distillation beside their plans, and the same answers again.
+The third round is `--only sampling images`:
+sampling: steps of GRPO and distillation beside their plans, and the same answers again.
+images:   each family's loss and gradients on images against transformers, and steps with a wide tower beside their plans.
 
 Each job is a process with a time limit, so one that fails or hangs costs only its own figures. The JSON file is
 written again after each. Without a GPU, --toy runs the same code on shrunken models.
@@ -34,7 +36,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # The project need not be installed.
 
-NEEDED = "accelerate backports.zstd peft platformdirs psutil pydantic rich tenacity transformers xxhash zstandard"
+NEEDED = "accelerate backports.zstd peft PIL platformdirs psutil pydantic rich tenacity transformers xxhash zstandard"
 if missing_packages := [name for name in NEEDED.split() if not (find_spec(name.partition(".")[0]) and find_spec(name))]:
     sys.exit(f"Nothing can run without {', '.join(missing_packages)}. Install them, or put them on PYTHONPATH.")
 
@@ -59,8 +61,9 @@ JOBS = {
     "techniques": (190, ()),
     "context": (60, ()),
     "sampling": (300, ("bitsandbytes",)),
+    "images": (240, ("trl", "pytest", "ftfy")),
 }
-LATER_ROUNDS = {"longest": 2, "techniques": 2, "context": 2, "sampling": 3}
+LATER_ROUNDS = {"longest": 2, "techniques": 2, "context": 2, "sampling": 3, "images": 3}
 GPU_TESTS = [
     "tests/trainers/train/test_gpu.py",
     "tests/trainers/checkpoint/test_engine.py",

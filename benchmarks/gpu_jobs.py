@@ -134,7 +134,7 @@ class Jobs:
         fits = find_fits(work, recipe.train, Cluster(self.gpu, self.hardware.ranks))
         return Base(config), recipe, fits.best(None), batch
 
-    def build_trainer(self, base, recipe, execution):
+    def build_trainer(self, base, recipe, execution, read_image=None):
         with tempfile.TemporaryDirectory() as folder:
             # Quantisation reads its weights from files. The GPU generates random ones far faster than the CPU.
             if recipe.training.quantised:
@@ -144,7 +144,7 @@ class Jobs:
                 gc.collect()
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
-            trainer = StandaloneTrainer(base, recipe, self.hardware, execution)
+            trainer = StandaloneTrainer(base, recipe, self.hardware, execution, read_image)
         for note in trainer.engine.model.notes:
             self.record(note=note)
         return trainer
@@ -232,6 +232,11 @@ class Jobs:
 
     def sampling(self):
         gpu_sampling.run(self)
+
+    def images(self):
+        import gpu_images  # It needs packages that the other jobs do not.
+
+        gpu_images.run(self)
 
     def peer(self):
         for size in (2, self.batch_size)[self.toy :]:

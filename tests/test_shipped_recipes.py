@@ -1,5 +1,6 @@
 """Every shipped recipe that uses the built-in trainer runs with `--smoke`, here with no hub to reach."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from orchestrator.recipe.load import load_recipe
 from tests.support import orch, orch_json
+from tests.vision import as_file, picture, write_vision_model
 
 RECIPES = [path for path in sorted(Path(__file__).parents[1].glob("recipes/*.yaml")) if not load_recipe(path).command]
 IN_CI = ("quickstart", "llama70b_zero3")
@@ -30,6 +32,11 @@ ROWS = {
             {"content": str(2 * n), "role": "assistant", "thinking": f"Deux fois {n}."},
         ],
     },
+    "trl-lib/llava-instruct-mix": lambda n: {
+        "images": [base64.b64encode(as_file(picture(n))).decode()],
+        "prompt": [{"content": "What is this?", "role": "user"}],
+        "completion": [{"content": f"Picture {n}.", "role": "assistant"}],
+    },
     "openai/gsm8k": lambda n: {"question": f"What is twice {n}?", "answer": f"Double it.\n#### {2 * n}"},
     "HuggingFaceFW/fineweb-edu": lambda n: {"text": f"Twice {n} is {2 * n}. " * 5, "id": str(n), "score": 3.0},
 }
@@ -46,6 +53,8 @@ def offline(tmp_path):
 )
 def test_a_shipped_recipe_passes_its_smoke_test(path, tiny_model, tmp_path, offline):
     recipe, sets = load_recipe(path), ["--set", f"tokenizer={tiny_model}"]
+    if recipe.data.max_image_pixels:  # The processor is that of the model, and not of a tokenizer.
+        sets = ["--set", f"model={write_vision_model('idefics3', tmp_path / 'model')}"]
     if row := ROWS.get(recipe.data.path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row(n)) + "\n" for n in range(200)))
         sets += ["--set", "data.path=rows.jsonl", "--set", "data.subset="]

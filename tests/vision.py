@@ -185,7 +185,7 @@ def message(role, *parts):
     return {"role": role, "content": [{"type": "text", "text": part} if part else {"type": "image"} for part in parts]}
 
 
-def write_rows(folder, count=12, name="rows.jsonl"):
+def write_rows(folder, count=12):
     """Writes rows with no image, with one and with several, of several sizes. Returns the rows."""
     folder.mkdir(parents=True, exist_ok=True)
     sizes, rows = [(70, 50), (40, 130), (64, 64), (150, 90)], []
@@ -202,8 +202,28 @@ def write_rows(folder, count=12, name="rows.jsonl"):
         for slot, file in enumerate(names):
             picture([number, slot], sizes[(number // 2 + slot) % 4]).save(folder / file)
         rows.append({"messages": messages, "images": names})
-    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
+
+
+def write_pairs(folder, count=12):
+    """Writes those rows as preference pairs. Returns each side as a row."""
+    rows, worse = write_rows(folder, count), message("assistant", "No idea!")
+    pairs = (
+        {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:], "rejected": [worse], "images": row["images"]}
+        for row in rows
+    )
+    (folder / "rows.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return rows + [row | {"messages": [*row["messages"][:-1], worse]} for row in rows]
+
+
+def write_labelled(folder, count=12):
+    rows = [row | {"label": number % 3 > 0} for number, row in enumerate(write_rows(folder, count))]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
+WRITERS = {"sft": write_rows, "dpo": write_pairs, "kto": write_labelled}
 
 
 def own_inputs(processor, messages, images, *, is_prompt=False):

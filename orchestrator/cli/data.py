@@ -99,7 +99,11 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
     if as_json:
         extras = {"steps": steps, "template": summary.template, "split": summary.split, "sources": sources}
         settings = {"batch_size": recipe.batch_size, "derived": display.as_json(derived)}
-        info = prepared.info.model_dump(exclude={"format", "examples"})
+        info = prepared.info.model_dump(exclude={"format", "examples", "images"})
+        if images := prepared.info.images:
+            info["images"] = images.model_dump(include={"shown", "stored", "stored_bytes"}) | {
+                "tokens": images.features
+            }
         output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
         _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)

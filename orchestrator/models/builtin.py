@@ -18,6 +18,7 @@ _LLAMA31 = _LLAMA3 | {"max_position_embeddings": 131072}
 _MISTRAL = _LLAMA2 | {"max_position_embeddings": 32768}
 _MIXTRAL = _MISTRAL | {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6}
 _SMOL = _TIED | {"vocab_size": 49152, "max_position_embeddings": 8192, "bos_token_id": 0, "eos_token_id": 0}
+_SMOLVLM = {"vocab_size": 49280, "max_position_embeddings": 8192, "rope_theta": 1e5, "pad_token_id": 2}
 _QWEN = {
     "vocab_size": 151936,
     "max_position_embeddings": 32768,
@@ -103,6 +104,15 @@ _MODELS = {
         "tie_word_embeddings": True,
         "text_config": _config("gemma4_text", 5376, 21504, 60, 32, 16, _GEMMA4 | _TIED),
         "vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27} | _GEMMA4_TOWER,
+    },
+    "huggingfacetb/smolvlm-256m": {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "model_type": "idefics3",
+        "tie_word_embeddings": False,
+        "image_token_id": 49190,
+        "scale_factor": 4,
+        "text_config": _config("llama", 576, 1536, 30, 9, 3, _SMOLVLM),
+        "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
     },
 }
 # These spellings and suffixes name copies and fine-tunes, which have the dimensions of a model in the table.

@@ -118,6 +118,8 @@ def describe_job(
         longest = counted_longest or seq_len
         spread, notes = (spread, notes) if has_steps else (amount_spread, [note] if note else notes)
         notes += [problem] if problem else []
+        if data is None and reads_images(config):
+            notes.append("The data cannot be read from here, so the plan counts no images.")
     if setup is None:
         check_within_context(config, recipe, longest, "An example may have")
     recipe, newly_derived = derive_settings(recipe, data)

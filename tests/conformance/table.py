@@ -53,8 +53,15 @@ def page(entries):
         "| result | count | `model_type` |",
         "|---|---|---|",
         *(f"| {result} | {len(kinds)} | {', '.join(kinds)} |" for (_, result), kinds in sorted(rows.items())),
+        "",
+        f"These also pass with [images](../images.md): {', '.join(f'`{kind}`' for kind in _with_images(entries))}. "
+        "Any other is refused if a row has one.",
     ]
     return re.sub(r"(?s)(?<=<!-- table -->\n).*(?=\n<!-- end -->)", lambda _: "\n".join(lines), PAGE.read_text())
+
+
+def _with_images(entries):
+    return [kind for kind, entry in sorted(entries.items()) if entry.get("tower") and passes(entry)]
 
 
 def _result(kind, entry):

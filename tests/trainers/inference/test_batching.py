@@ -5,8 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from orchestrator.evaluation.generation import Answer, Sampling
+from orchestrator.models.images import read_image_processor
+from tests import vision
 from tests.conformance.checkpoints import write_checkpoint
 from tests.conformance.stages import load_with_transformers
 from tests.conformance.test_conformance import MAIN_FAMILIES
@@ -98,3 +101,20 @@ def test_tokens_are_drawn_with_the_models_probabilities(engine, settings):
         answer.tokens[0] for answer in engine.answer([Question(row, prompt) for row in range(2000)], sampling)
     )
     assert {token: times / 2000 for token, times in drawn.items()} == pytest.approx(expected, abs=0.035)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen3_vl" else pytest.mark.long) for name in vision.FIRST_CLASS]
+)
+def test_each_answer_about_images_is_that_of_its_prompt_alone(name, tmp_path):
+    folder, asked, expected = vision.write_vision_model(name, tmp_path / "model"), [], []
+    model, processor = load_with_transformers(folder).eval(), vision.own_processor(folder)
+    options = {"max_new_tokens": 11, "do_sample": False, "eos_token_id": list(STOPS), "pad_token_id": 0}
+    for number, row in enumerate(vision.write_rows(tmp_path, 8)):
+        paths = [tmp_path / name for name in row["images"]]
+        inputs = vision.own_inputs(processor, row["messages"][:-1], list(map(Image.open, paths)), is_prompt=True)
+        asked.append(Question(number, inputs["input_ids"][0].tolist(), images=paths))
+        new = model.generate(**inputs, **options)[0, len(asked[-1].tokens) :].tolist()
+        expected.append(Answer(new[:-1], new[-1] in STOPS))
+    engine = TransformersEngine(model, images=read_image_processor(str(folder), None, None))
+    assert engine.answer(asked, Sampling(max_new_tokens=10, stops=STOPS)) == expected

@@ -177,5 +177,6 @@ def test_the_gpu_benchmark_runs_at_toy_size(tmp_path):
     assert sum(name.endswith("planned peak, GiB") for name in figures) == 19
     assert figures["Llama-3.2-1B tiled: speed over the first"] > 0 < figures["2 GPUs a sequence: speed over one each"]
     assert [value for name, value in figures.items() if name.endswith("the same answers again")] == [1] * 4
+    assert figures["qwen3_vl full: gradients' error on images, over that of transformers in bf16"] < 2
     assert figures["orch over the tuned loop, 2 a pass"] > 0 < figures["blocked per save, over the best DCP"]
     assert torch.cuda.is_available() or "test_fp8_follows_the_cpu: needs a GPU" in result["skipped"]

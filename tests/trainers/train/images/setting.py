@@ -2,6 +2,7 @@
 
 import io
 
+import torch
 from PIL import Image, ImageOps
 
 from orchestrator.data.preparation import prepare, upload
@@ -12,17 +13,24 @@ from orchestrator.runs.records.training_inputs import ModelSetup
 from orchestrator.storage.open import open_store
 from tests.conformance.stages import load_with_transformers
 from tests.trainers.train.builders import CPU, TinyTrainer, base_in, recipe_for
-from tests.vision import as_file, own_inputs_by_tokens, own_loss, own_processor, write_rows, write_vision_model
+from tests.vision import WRITERS, as_file, own_inputs_by_tokens, own_loss, own_processor, write_vision_model
 from trainers.train.batches import examples_of
+
+
+def distance(gradients, exact, names):
+    ours, theirs = (torch.cat([side[name].flatten() for name in names]) for side in (gradients, exact))
+    return (ours - theirs).norm() / theirs.norm()
 
 
 class ImageSetting:
     """A model, eight rows, and one batch that holds them all."""
 
-    def __init__(self, name, folder, pack=True):
-        self.folder, self.model, self.rows = folder, write_vision_model(name, folder / "model"), write_rows(folder, 8)
+    def __init__(self, name, folder, pack=True, objective="sft"):
+        self.folder, self.model = folder, write_vision_model(name, folder / "model")
+        self.rows, self.objective = WRITERS[objective](folder, 8), objective
         data = {"path": str(folder / "rows.jsonl"), "seq_len": 600, "pack": pack}
-        recipe, store = Recipe(name="test", model=str(self.model), data=data), open_store(str(folder / "store"))
+        recipe = Recipe(name="test", model=str(self.model), data=data, objective=objective)
+        store = open_store(str(folder / "store"))
         upload(prepared := prepare(recipe), store)
         self.data = PackedData(store, prepared.info, folder / "cache")
         self.batch = self.data.batch(1, prepared.info.sequences, 0)
@@ -34,6 +42,7 @@ class ImageSetting:
             return as_file(ImageOps.invert(Image.open(io.BytesIO(self.data.image(image)))))
 
         recipe = recipe_for(method, max_grad_norm=0, freeze_vision_tower=is_frozen)
+        recipe = recipe.model_copy(update={"objective": self.objective})
         base = base_in(self.model, setup=self.setup, trains_vision=not is_frozen)
         return TinyTrainer(base, recipe, hardware, inverted if changes_pixels else self.data.image, **execution)
 

@@ -4,18 +4,13 @@ import pytest
 import torch
 
 from tests.trainers.train.builders import LEANEST
-from tests.trainers.train.images.setting import ImageSetting
+from tests.trainers.train.images.setting import ImageSetting, distance
 from tests.vision import FIRST_CLASS
 
 
 @pytest.fixture(scope="module", params=FIRST_CLASS)
 def setting(request, tmp_path_factory):
     return ImageSetting(request.param, tmp_path_factory.mktemp("images"))
-
-
-def distance(gradients, exact, names):
-    ours, theirs = (torch.cat([side[name].flatten() for name in names]) for side in (gradients, exact))
-    return (ours - theirs).norm() / theirs.norm()
 
 
 @pytest.mark.slow

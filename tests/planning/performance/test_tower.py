@@ -1,0 +1,43 @@
+"""Tests that a plan counts a vision tower's memory and time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.planning.builders import plan, row
+from tests.vision import as_file, picture, write_vision_model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [["--quick"], pytest.param([], marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
+)
+def test_memory_is_within_a_tenth_of_the_trainers_peak(options):
+    command = [sys.executable, Path(__file__).parents[3] / "benchmarks/images.py", "--only=memory", "--json", *options]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert [figure["met"] for figure in json.loads(result.stdout)["figures"]] == [None, True], result.stderr
+
+
+def test_larger_images_and_a_tower_that_learns_take_more_memory_and_time(tmp_path):
+    (tmp_path / "a.png").write_bytes(as_file(picture(0, (640, 640))))
+    (tmp_path / "rows.jsonl").write_text(
+        (json.dumps({"image": "a.png", "prompt": "What?", "answer": "It."}) + "\n") * 8
+    )
+    settings = {
+        "model": str(write_vision_model("qwen3_vl", tmp_path / "model")),
+        "data": {"path": "rows.jsonl", "seq_len": 512, "pack": False},
+        "train": {"steps": 100, "batch_size": 4, "micro_batch_size": 4, "activation_checkpointing": False},
+    }
+    cases = (["data.images=none"], ["data.max_image_pixels=65536"], [], ["train.freeze_vision_tower=false"])
+    fits = [plan(tmp_path, [row("L40S", 1)], *sets, settings=settings).options[0].fit for sets in cases]
+    assert 0 == fits[0].step.tower < fits[1].step.tower <= fits[2].step.tower < fits[3].step.tower
+    assert fits[1].memory.total_gib <= fits[2].memory.total_gib < fits[3].memory.total_gib
+
+
+def test_a_plan_that_cannot_read_the_data_says_that_it_counts_no_images(tmp_path):
+    notes = plan(tmp_path, [row("L40S", 1)], "model=HuggingFaceTB/SmolVLM-256M-Instruct", "data.path=./none").notes
+    assert any("counts no images" in note for note in notes)
