@@ -16,7 +16,7 @@ context:    the speed with two GPUs a sequence, where there are two.
 
 The third round is `--only sampling images`:
 sampling: steps of GRPO and distillation beside their plans, and the same answers again.
-images:   each family's loss and gradients on images against transformers, and steps with a wide tower beside their plans.
+images:   each family's gradients on images against transformers, and steps with a wide tower beside their plans.
 
 Each job is a process with a time limit, so one that fails or hangs costs only its own figures. The JSON file is
 written again after each. Without a GPU, --toy runs the same code on shrunken models.

@@ -76,6 +76,7 @@ MEMORY_CASES = (
     ("lora", False, "bf16", False),
     ("full", False, "bf16", True),
     ("full", False, "fp32", False),
+    ("lora", False, "bf16", True),
 )
 
 
@@ -193,33 +194,38 @@ def write_model(kind, folder):
         return vision.write_vision_model(kind, folder)
 
 
-def plan_case(model, method, is_frozen):
+def plan_case(model, method, is_frozen, rows=2):
     """Returns the planner's job for the rows beside `model`, the base, and a function that opens the prepared rows."""
     data = {"path": str(model.parent / "rows.jsonl"), "pack": False}
-    train_settings = {"steps": 1, "batch_size": 2, "fused_kernels": False, "freeze_vision_tower": is_frozen}
+    train_settings = {"steps": 1, "batch_size": rows, "fused_kernels": False, "freeze_vision_tower": is_frozen}
     recipe = Recipe(name="memory", model=str(model), method=method, data=data, train=train_settings)
-    upload(prepared := prepare(recipe), store := open_store(str(model.parent / "store")))
+    upload(prepared := prepare(recipe), open_store(str(model.parent / "store")))
     job = describe_job(recipe, prepared.info)
     base = Base(read_config(str(model), None), str(model), setup=job.work.setup, trains_vision=not is_frozen)
-    return job, base, partial(PackedData, store, prepared.info, model.parent / "cache")
+    return job, base, partial(open_data, model.parent, prepared.info)
 
 
-def planned_and_measured_gib(model, method, is_frozen, precision, recomputes):
+def open_data(folder, info):
+    return PackedData(open_store(str(folder / "store")), info, folder / "cache")
+
+
+def planned_and_measured_gib(model, rows, method, is_frozen, precision, recomputes):
     from planner_memory import measure
 
-    job, base, data = plan_case(model, method, is_frozen)
-    execution = ExecutionConfig(precision=precision, micro_batch_size=2, activation_checkpointing=recomputes)
+    job, base, data = plan_case(model, method, is_frozen, rows)
+    execution = ExecutionConfig(precision=precision, micro_batch_size=rows, activation_checkpointing=recomputes)
     return gpu_memory(job.work, execution, 1)[0].total_gib, measure(base, job.recipe, execution, data=data).step
 
 
-def memory_figures(kinds, cases):
-    errors = []
+def memory_figures(args):
+    kinds, cases = (["idefics3"], MEMORY_CASES[::3]) if args.quick else (args.towers, MEMORY_CASES)
+    errors, (rows, *size) = [], args.memory_batch
     for kind in kinds:
         with tempfile.TemporaryDirectory() as scratch:
-            write_rows(Path(scratch), 2, (768, 576))
-            subprocess.run([sys.executable, __file__, "--write-model", kind, f"{scratch}/model"], check=True)
+            write_rows(Path(scratch), rows, size)
+            subprocess.run([sys.executable, __file__, "--write-model", kind, f"{scratch}/model"], check=True, stdout=2)
             for case in cases:
-                planned_gib, measured_gib = planned_and_measured_gib(Path(scratch, "model"), *case)
+                planned_gib, measured_gib = planned_and_measured_gib(Path(scratch, "model"), rows, *case)
                 errors.append(planned_gib / measured_gib - 1)
                 say(f"{kind} {case}: measured {measured_gib:.3f} GiB, planned {planned_gib:.3f} ({errors[-1]:+.1%})")
     yield Figure("memory: median error, %", 100 * statistics.median(map(abs, errors)))
@@ -251,6 +257,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM or Idefics 3")
     parser.add_argument("--towers", nargs="+", choices=TOWERS, default=TOWERS)
+    parser.add_argument("--memory-batch", type=int, nargs=3, default=(2, 768, 576), metavar=("ROWS", "WIDTH", "HEIGHT"))
     parser.add_argument("--quick", action="store_true", help="two cases of `memory`, with one tower")
     parser.add_argument("--max-image-pixels", type=int, default=512 * 512)
     for name, default in (("steps", 4), ("batch-size", 4), ("rounds", 3), ("threads", 2), ("rows", 1000)):
@@ -263,8 +270,7 @@ def main():
     elif args.side:
         print(json.dumps(measure_side(args)))
     else:
-        memory = memory_figures(*((["idefics3"], MEMORY_CASES[::3]) if args.quick else (args.towers, MEMORY_CASES)))
-        figures = {"memory": memory, "data": data_figures(args), "speed": speed_figures(args)}
+        figures = {"memory": memory_figures(args), "data": data_figures(args), "speed": speed_figures(args)}
         report([figure for part in parts if part in args.only for figure in figures[part]], args.json)
 
 

@@ -101,9 +101,8 @@ def _show_prepared(recipe: "Recipe", prepared: "Prepared", as_json: bool) -> Non
         settings = {"batch_size": recipe.batch_size, "derived": display.as_json(derived)}
         info = prepared.info.model_dump(exclude={"format", "examples", "images"})
         if images := prepared.info.images:
-            info["images"] = images.model_dump(include={"shown", "stored", "stored_bytes"}) | {
-                "tokens": images.features
-            }
+            counts = images.model_dump(include={"shown", "stored", "stored_bytes"})
+            info["images"] = counts | {"tokens": images.features}
         output.show_json(info | extras | settings | _examples_json(examples) | {"warnings": warnings})
     else:
         _show_examples("The first example" if len(examples) == 1 else "The first row", examples, whole=False)

@@ -20,8 +20,7 @@ PACKED_ARCHITECTURES = frozenset(
     | {"gemma3", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
     | {"llama4", "llama4_text", "mistral", "mistral3", "ministral3"}
     | {"qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
-    | {"qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text", "idefics3", "smolvlm"}
-    | {"qwen3_vl", "qwen3_vl_text", "qwen3_vl_moe", "qwen3_vl_moe_text"}
+    | {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"}
 )
 _CAPS_ATTENTION_BY_DEFAULT = ("gemma2", "vaultgemma")
 _OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5")
@@ -79,9 +78,8 @@ def can_pack(config: Mapping[str, Any]) -> bool:
     """Returns whether the trainer can lay this model's examples end to end, and compute their logits in chunks."""
     text, kind = text_part(config), str(config.get("model_type"))
     capped = text.get("attn_logit_softcapping") or (text.get("final_logit_softcapping") and "gemma4" not in kind)
-    return {kind, str(text.get("model_type") or kind)} <= PACKED_ARCHITECTURES and not (
-        capped or is_bidirectional(config)
-    )
+    kinds = {kind, str(text.get("model_type") or kind)} - {f"{kind}_text"}
+    return kinds <= PACKED_ARCHITECTURES and not (capped or is_bidirectional(config))
 
 
 def caps_attention(text: Mapping[str, Any]) -> bool:

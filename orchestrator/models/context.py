@@ -12,7 +12,9 @@ from orchestrator.recipe.schema import Recipe
 # A model that is already scaled in one of these ways keeps its way, with a larger factor. One that is not gets YaRN.
 _KINDS_WITH_A_FACTOR = ("linear", "yarn", "llama3")
 # The tests check the scaling of these in transformers. GPT-2 has no rotary embeddings, and Phi-3 only its own scaling.
-SCALABLE_ARCHITECTURES = (PACKED_ARCHITECTURES - {"gpt2", "phi3"}) | {"gemma2", "granite", "olmo3", "qwen2_moe"}
+# Qwen's models for images count positions along three axes, and Idefics 3 and SmolVLM go by their text model.
+_UNSCALED = {"gpt2", "phi3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"}
+SCALABLE_ARCHITECTURES = (PACKED_ARCHITECTURES - _UNSCALED) | {"gemma2", "granite", "olmo3", "qwen2_moe"}
 _MAX_FACTOR = 1024
 
 

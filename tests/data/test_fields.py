@@ -66,7 +66,7 @@ NAMED_COLUMNS = {"prompt": "prompt", "completion": "completion"}
         (PAIR | {"explanation": "Because."}, {}, "the column explanation."),
         (PAIR | {"input": "More", "history": [["a", "b"]]}, NAMED_COLUMNS, "the columns input, history."),
         (PAIR | {"system": "S"}, {"text": "completion"}, "the columns prompt, system."),
-        ({"messages": turns("Q", "A"), "images": ["a.png"], "reasoning": "R"}, {}, "the columns images, reasoning."),
+        ({"messages": turns("Q", "A"), "hints": ["a"], "reasoning": "R"}, {}, "the columns hints, reasoning."),
         ({"messages": turns("Q", "A"), "rejected_response": "B"}, {}, "the column rejected_response."),
         ({"messages": turns("Q", "A"), "loss_mask": [0, 1]}, {}, "the column loss_mask."),
         ({"text": "ab", "input_ids": [5, 6]}, {}, "the column input_ids."),

@@ -98,7 +98,7 @@ def test_columns_can_be_named(workspace):
         ({"question": "Q", "answer": "A", "solution": "S"}, "could be the completion: answer, solution"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "message 1 has the unknown role 'narrator'"),
         ({"messages": [*turns("Q"), {"role": "assistant", "contents": "x"}]}, "message 2 has no content"),
-        ({"messages": turns([{"type": "image_url"}], "A")}, "message 1 has a part that is not text"),
+        ({"messages": turns([{"type": "file"}], "A")}, "message 1 has a part of the type file"),
         ({"messages": turns("Q", [{"type": "text", "body": "A"}])}, "message 2 has a part whose text is not under"),
         ({"messages": turns(*"x" * (MAX_MESSAGES + 1))}, "over 2,000 messages"),
         ({"messages": "[{role: user}]"}, "messages is not valid JSON"),

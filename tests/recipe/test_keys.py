@@ -18,7 +18,7 @@ def test_exactly_the_expected_keys_affect_the_weights_or_the_data():
     fixed = {key for key in SETTINGS if affects(key) & (WEIGHTS | DATA)}
     sections = {key for key in SETTINGS if key.startswith(("data.", "lora.", "dpo.", "kto.", "distill.", "start."))}
     others = {"name", "model", "revision", "tokenizer", "method", "train.batch_size", "train.seed", "train.optimizer"}
-    others |= {"objective", "extend_context", "grpo.samples"}
+    others |= {"objective", "extend_context", "grpo.samples", "train.freeze_vision_tower"}
     assert fixed == others | sections - {"distill.max_new_tokens"}
 
 

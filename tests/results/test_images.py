@@ -71,7 +71,7 @@ def test_an_export_has_the_processor_that_trained_it(folder, tmp_path, merge):
 
 
 def test_a_format_that_would_lose_the_tower_is_refused(tmp_path):
-    assert "images" in orch("export", "colours", tmp_path / "out", "--gguf", "q8_0", code=1).stderr
+    assert "images" in orch("export", "colours", tmp_path / "out", "--gguf", "q8_0", code=2).stderr
     assert not (tmp_path / "out").exists()
 
 
@@ -81,7 +81,7 @@ def test_generated_rows_keep_their_images_and_can_be_trained_on(folder, tmp_path
     orch("generate", "colours", "asked.jsonl", "--out", "answers.jsonl", "--max-new-tokens", 8, cwd=folder)
     answered = list(map(json.loads, (folder / "answers.jsonl").read_text().splitlines()))
     assert [(row["image"], row["answer"]) for row in answered[::2]] == [("test1.png", "blue"), ("test0.png", "red")]
-    prepared = orch_json("data", "colours.yaml", "--set", "data.path=answers.jsonl", cwd=folder)
+    prepared = orch_json("data", "colours.yaml", "--set", "data.path=answers.jsonl", "--set", "eval=", cwd=folder)
     assert prepared["images"]["shown"] == 2
 
 

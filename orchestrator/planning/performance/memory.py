@@ -121,10 +121,16 @@ class _StepMemory:
             return GpuMemory(*(part / GIB for part in parts))
 
         layer_cast = cast / model.layers if recomputed else cast
+        # A tower that learns comes last in the backward pass, so it keeps its activations and has no gradients yet.
+        text_gradients, waiting = gradients, 0.0
+        if tower and tower.images.learns:
+            waiting = tower.kept
+            if forward_gradients < gradients and not layout.shards_gradients:
+                text_gradients *= 1 - tower.images.tower.params / model.params
         # ZeRO allocates a rank's whole share of the gradients at once.
         last_layer_gradients = first_layer_gradients = gradients if layout.shards_gradients else forward_gradients
         if forward_gradients < gradients and recomputed and not layout.shards_gradients:
-            first_layer_gradients = gradients - table_gradient
+            first_layer_gradients = text_gradients - table_gradient
         first_input = self.layer_input_bytes * (recomputes and self.residual_bytes < 4)  # In fp32 its norm keeps it.
         # ZeRO-2 takes the norm of each offloaded gradient in fp64.
         table_copies = bool(forward_gradients or layout.shards_gradients) + 2 * model.tied
@@ -140,11 +146,11 @@ class _StepMemory:
             moment(last_layer_gradients, kept + fullest.kept_before_mlp * tokens * recomputes, 0, held + arriving),
             moment(
                 first_layer_gradients,
-                first_input + recomputed + in_backward,
+                first_input + recomputed + in_backward + waiting,
                 0,
                 layer_cast * bool(recomputed) + table_gradient,
             ),
-            moment(gradients, 0, 0, reduced + table_gradient * table_copies),
+            moment(text_gradients, waiting, 0, reduced + table_gradient * table_copies),
             moment(gradients, 0, 0, self._update_bytes()),
             moment(gradients, 0, 0, self._export_bytes()),
             GpuMemory(weights=self._loaded_bytes() / GIB),
@@ -153,9 +159,11 @@ class _StepMemory:
             working = sampling.working_bytes(self.work, execution, layout.ranks)
             moments.append(moment(gradients * (layout.ranks > 1), working, 0, cast + dequantised))
             moments.append(moment(forward_gradients, sampling.teacher_pass_bytes(self.work, execution), 0, 0))
-        if tower:
-            is_last = tower.images.learns  # The backward pass reaches the tower when all other gradients exist.
-            moments.append(moment(gradients if is_last else forward_gradients, tower.working, 0, tower.cast_bytes))
+        if tower and tower.images.learns:
+            moments.append(moment(text_gradients, tower.working, 0, tower.cast_bytes))
+            moments.append(moment(gradients, tower.working - tower.kept_by_pass, 0, 0))
+        elif tower:
+            moments.append(moment(forward_gradients, tower.working, 0, 0))
         return moments
 
     def _loaded_bytes(self) -> float:

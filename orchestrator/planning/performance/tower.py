@@ -62,23 +62,34 @@ class TowerMemory:
         return features + self._patches * (tower.layers * per_layer + outside) + masks
 
     @property
+    def kept_by_pass(self) -> float:
+        """What the backward pass of one group of images frees, by when all the tower's gradients exist."""
+        one_layer = self._kept_per_patch * (not self.execution.activation_checkpointing)
+        return self._pass_patches * (self.kept / self._patches - one_layer)
+
+    @property
     def working(self) -> float:
         """The most that is held while the tower itself runs, forwards or backwards."""
         tower, family, value_bytes = self._tower, self._tower.family, self.value_bytes
-        if self.images.learns:
-            recomputed = self._kept_per_patch * self.execution.activation_checkpointing
-            return self.kept + self._pass_patches * (recomputed + 2 * value_bytes * (tower.ffn + tower.width))
         in_mlp = value_bytes * (4 * tower.width + (2 + family.gated) * tower.ffn) * bool(tower.layers)
         in_rotary = (6 * value_bytes + 20) * tower.width * family.fp32_rotary
         outputs = value_bytes * tower.width * (1 + tower.layers * family.keeps_outputs)
         per_patch = 2 * _PIXEL_BYTES * tower.patch_values + max(in_mlp, in_rotary) + outputs
-        return self._pass_patches * per_patch + self._mask_bytes
+        forward = self._pass_patches * per_patch + self._mask_bytes
+        if not self.images.learns:
+            return forward
+        recomputed = self._kept_per_patch * self.execution.activation_checkpointing
+        mlp_gradients = value_bytes * (tower.ffn + (tower.ffn + 2 * tower.width) * family.gated)
+        rotary_gradients = (16 + 2 * value_bytes) * tower.width * family.fp32_rotary
+        return max(forward, self.kept + self._pass_patches * (recomputed + max(mlp_gradients, rotary_gradients)))
 
     @property
     def cast_bytes(self) -> float:
         """Autocast's 16-bit copies of a tower whose fp32 weights learn."""
         is_cast = self.images.learns and self.residual_bytes > self.value_bytes
-        return self.value_bytes * self._tower.params * is_cast
+        tower = self._tower  # Layers that are recomputed are cast one at a time.
+        unused = tower.layer_params * max(0, tower.layers - 1) * self.execution.activation_checkpointing
+        return self.value_bytes * (tower.params - unused) * is_cast
 
     @property
     def _kept_per_patch(self) -> float:

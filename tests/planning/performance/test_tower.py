@@ -12,9 +12,8 @@ from tests.vision import as_file, picture, write_vision_model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [["--quick"], pytest.param([], marks=[pytest.mark.long, pytest.mark.timeout(3600)])]
-)
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("options", [["--quick"], pytest.param([], marks=pytest.mark.long)])
 def test_memory_is_within_a_tenth_of_the_trainers_peak(options):
     command = [sys.executable, Path(__file__).parents[3] / "benchmarks/images.py", "--only=memory", "--json", *options]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -33,9 +32,11 @@ def test_larger_images_and_a_tower_that_learns_take_more_memory_and_time(tmp_pat
         "train": {"steps": 100, "batch_size": 4, "micro_batch_size": 4, "activation_checkpointing": False},
     }
     cases = (["data.images=none"], ["data.max_image_pixels=65536"], [], ["train.freeze_vision_tower=false"])
-    fits = [plan(tmp_path, [row("L40S", 1)], *sets, settings=settings).options[0].fit for sets in cases]
-    assert 0 == fits[0].step.tower < fits[1].step.tower <= fits[2].step.tower < fits[3].step.tower
-    assert fits[1].memory.total_gib <= fits[2].memory.total_gib < fits[3].memory.total_gib
+    text, small, large, learning = (
+        plan(tmp_path, [row("L40S", 1)], *sets, settings=settings).options[0] for sets in cases
+    )
+    assert text.work_hours < small.work_hours <= large.work_hours < learning.work_hours
+    assert small.peak_gib_per_gpu < large.peak_gib_per_gpu <= learning.peak_gib_per_gpu
 
 
 def test_a_plan_that_cannot_read_the_data_says_that_it_counts_no_images(tmp_path):

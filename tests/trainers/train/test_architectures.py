@@ -46,6 +46,7 @@ CONFIG_OVERRIDES = {
     "mixtral": {"sliding_window": 6},
     "phi3": {"sliding_window": 6},
     "qwen2": MIXED_LAYERS | {"use_sliding_window": True},
+    **{kind: VARIANTS[kind] for kind in ("qwen2_vl", "qwen2_5_vl")},
     "qwen3": MIXED_LAYERS | {"use_sliding_window": True},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 6},
     "smollm3": MIXED_LAYERS | {"use_sliding_window": True, "no_rope_layers": [1, 0]},

@@ -60,25 +60,30 @@ class VisionTower:
         model.config.vision_config._attn_implementation = "sdpa"
 
     def text_inputs(self, batch: MicroBatch, body: Any, context: ContextGroup) -> dict[str, Any]:
-        """Returns the arguments for the text model `body`. Under context parallelism they cover this rank's stretch."""
+        """Returns the arguments for the text model `body`. Under context parallelism they cover this rank's stretch.
+
+        A batch without images is embedded here too. ZeRO-3 hangs if ranks run their modules in different orders.
+        """
         images = [image for example in batch.examples for image in example.images]
-        if not (images or self._in_step):
-            return {"input_ids": batch.tokens, "position_ids": batch.positions}
         device, stretch = batch.tokens.device, batch.tokens.shape[1]
-        places, features = self._places(batch), self._features(images, batch)
+        places = self._places(batch)
+        features = self._features(images, batch) if images or self._in_step else None
         first, end = np.searchsorted(places, (stretch * context.rank, stretch * (context.rank + 1))).tolist()
         own = on_device(places[first:end] - stretch * context.rank, device)
         # Gemma 4 has embeddings for each layer too, in which an image's tokens count as padding.
         tokens = batch.tokens.index_fill(1, own, getattr(self._text_config, "pad_token_id", None) or 0)
         embeddings = body.get_input_embeddings()(tokens)
-        output, *deeper = torch.split(features[first:end].to(embeddings.dtype), embeddings.shape[-1], -1)
-        inputs = {"inputs_embeds": embeddings.index_copy(1, own, output[None]), "position_ids": batch.positions}
+        deeper: list[torch.Tensor] = []
+        if features is not None:
+            output, *deeper = torch.split(features[first:end].to(embeddings.dtype), embeddings.shape[-1], -1)
+            embeddings = embeddings.index_copy(1, own, output[None])
+        inputs = {"inputs_embeds": embeddings, "position_ids": batch.positions}
         if deeper:  # Qwen3-VL adds the outputs of some of the tower's layers to those of its first text layers.
             is_image = torch.zeros_like(tokens, dtype=torch.bool).index_fill(1, own, True)
             inputs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper}
         if getattr(body, "hidden_size_per_layer_input", 0):
             inputs["per_layer_inputs"] = body.get_per_layer_inputs(tokens, None)
-        if hasattr(self._model, "get_rope_index"):
+        if images and hasattr(self._model, "get_rope_index"):
             inputs["position_ids"] = on_device(context.own(self._grid_positions(batch), -1).numpy(), device)
         return inputs
 
@@ -117,6 +122,7 @@ class VisionTower:
         """Returns the tower's output for the images, one row for each token. An image that recurs is read once."""
         layout, device, by_image = self.pixels.layout, batch.tokens.device, dict[StoredImage, torch.Tensor]()
         passes = list(self._passes(images))
+        extra_passes = self._extra_passes(len(passes), device)  # The ranks must agree before any gathers a weight.
         for group in passes:
             assert batch.load_image
             output = self._run(list(map(batch.load_image, group)), device)
@@ -129,7 +135,7 @@ class VisionTower:
             by_image |= dict(zip(group, torch.split(output, counts), strict=True))
         # ZeRO gathers weights and reduces gradients on all ranks together, so a rank with fewer passes reads a blank
         # image. None of that output is used, and it only leads the backward pass through the tower.
-        blanks = [self._run([self._blank()], device)[:0] for _ in range(self._extra_passes(len(passes), device))]
+        blanks = [self._run([self._blank()], device)[:0] for _ in range(extra_passes)]
         return torch.cat([*(by_image[image] for image in images), *blanks])
 
     def _passes(self, images: Sequence[StoredImage]) -> Iterator[list[StoredImage]]:

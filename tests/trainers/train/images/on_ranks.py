@@ -1,5 +1,6 @@
 """Takes steps on two ranks whose images differ in number. test_ranks.py runs it in torchrun."""
 
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -56,17 +57,17 @@ def setting_of(folder, model, objective):
 
 
 def first_step(folder, name, hardware=CPU):
-    """Returns the loss with the gradients, and the held-out loss. Each rank gets one sequence of a batch."""
+    """Returns the loss with the gradients, and the held-out loss."""
     case = CASES[name]
-    setting = setting_of(folder / f"rank-{hardware.rank}", case.model, case.objective)
+    setting = setting_of(folder, case.model, case.objective)
     by_count = {len(examples_of([sequence])[0].images): sequence for sequence in setting.batch}
     execution = case.execution if hardware.ranks > 1 else {}
     trainer = setting.trainer(case.method, hardware, is_frozen=case.is_frozen, micro_batch_size=1, **execution)
     if case.objective == "dpo":
         trainer.objective.reference.score_batch(trainer.learner, list(by_count.values()))
     trainer.fill_adapters()
-    # No rank has an image, then one has no rows, and then their numbers of images differ.
-    for counts in ((0, 0), (1,), (1, 2), (0, 0)):
+    # No rank has an image, then one has no rows, and then their numbers of images differ, also between micro-batches.
+    for counts in ((0, 0), (1,), (1, 2), (0, 0), (2, 0, 0, 0, 1)):
         trainer.accumulate([by_count[count] for count in counts])
     batch = [by_count[2], by_count[0]]
     gradients = trainer.loss_and_gradients(batch)
@@ -74,13 +75,23 @@ def first_step(folder, name, hardware=CPU):
     return gradients, evaluate(trainer.learner, [batch], trainer.objective).mean
 
 
+def settings_with_little_prefetch(*arguments):
+    """Returns settings under which a tiny model is gathered bit by bit, as a large one is."""
+    settings = settings_with_low_thresholds(*arguments)
+    settings["zero_optimization"]["stage3_prefetch_bucket_size"] = 2000
+    return settings
+
+
 def main(folder, names):
+    own = folder / os.environ["RANK"]
+    for name in names:  # Once the ranks have joined, transformers writes a model only on the first.
+        setting_of(own, CASES[name].model, CASES[name].objective)
     hardware, results = join_ranks(deterministic=True, needs_group=True), {}
-    zero.deepspeed_settings = settings_with_low_thresholds
+    zero.deepspeed_settings = settings_with_little_prefetch
     for name in names:
         forget_deepspeed()
         print(name, file=sys.stderr)
-        results[name] = first_step(folder, name, hardware)
+        results[name] = first_step(own, name, hardware)
     if hardware.rank == 0:
         torch.save(results, folder / "results.pt")
 
