@@ -218,7 +218,8 @@ def write_pairs(folder, count=12):
 
 
 def write_labelled(folder, count=12):
-    rows = [row | {"label": number % 3 > 0} for number, row in enumerate(write_rows(folder, count))]
+    sides = write_pairs(folder, count // 2)
+    rows = [row | {"label": number < len(sides) // 2} for number, row in enumerate(sides)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
 
