@@ -400,6 +400,13 @@ def test_a_damaged_pack_is_never_read_and_is_repaired(images):
     assert reader.image(image) == ONE
 
 
+@pytest.mark.parametrize("names", [("caf\u00e9.png", "cafe\u0301.png"), ("cafe\u0301.png", "caf\u00e9.png")])
+def test_an_accent_in_a_path_may_be_stored_in_either_way(images, names):
+    (images.folder / names[0]).write_bytes(ONE)
+    clean, other = (images.prepare([QUESTION | {"image": name}]).info.fingerprint for name in ("one.png", names[1]))
+    assert other == clean
+
+
 def test_paths_may_start_from_the_sources_folder_or_from_a_named_one(images):
     clean = images.prepare([CLEAN]).info.fingerprint
     folder = images.write_folder("set", {"train/rows.jsonl": [CLEAN], "one.png": ONE, "pics/two.png": TWO})

@@ -6,6 +6,7 @@ import http.client
 import os
 import posixpath
 import re
+import unicodedata
 import urllib.error
 import urllib.request
 from functools import lru_cache
@@ -46,8 +47,11 @@ def fetch(image: ImageRef) -> tuple[bytes, str]:
         raise UnfitImage(f"is a URL, and none is fetched unless you ask. To fetch them: {image.settings.how_to_fetch}")
     elif "://" in address and not in_bucket(address):
         return _download(address), ""
-    tried = _places(address.replace("\\", "/"), image)
-    for place in tried:
+    path = address.replace("\\", "/")
+    tried = _places(path, image)
+    # macOS may store an accent as two characters, in a file's name or in a list of names.
+    spellings = dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)))
+    for place in (place for spelling in spellings for place in _places(spelling, image)):
         if content := _read(place, image):
             return content, posixpath.dirname(place) if in_bucket(place) or os.path.isabs(place) else ""
     raise UnfitImage(
