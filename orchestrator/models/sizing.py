@@ -14,7 +14,14 @@ from orchestrator.models.dimensions import Dimensions
 from orchestrator.models.families import FAMILIES
 from orchestrator.models.layers import layers_by_formula, layers_from_config, layers_from_headers
 from orchestrator.models.parts import HEAD, is_scale, is_tower, is_vision, layer_number
-from orchestrator.models.support import check_supported, is_multimodal, most_context_ranks, text_settings, text_support
+from orchestrator.models.support import (
+    check_supported,
+    is_multimodal,
+    most_context_ranks,
+    support_of,
+    text_settings,
+    text_support,
+)
 from orchestrator.models.tower import read_tower
 from orchestrator.models.weights import StoredTensor, WeightFiles
 
@@ -50,6 +57,10 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         * dimensions.find("hidden_size_per_layer_input")
         * dimensions.find("vocab_size_per_layer_input")
     )
+    if isinstance(
+        vision := config.get("vision_config"), Mapping
+    ):  # A config may leave out the sizes that its tower has by default.
+        config = {**config, "vision_config": {**support_of(config).tower, **vision}}
     model = Architecture(
         model_type=kind,
         family=family,

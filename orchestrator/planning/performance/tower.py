@@ -72,7 +72,7 @@ class TowerMemory:
         """The most that is held while the tower itself runs, forwards or backwards."""
         tower, family, value_bytes = self._tower, self._tower.family, self.value_bytes
         in_mlp = value_bytes * (4 * tower.width + (2 + family.gated) * tower.ffn) * bool(tower.layers)
-        in_rotary = (6 * value_bytes + 20) * tower.width * family.fp32_rotary
+        in_rotary = (2 * value_bytes + 36) * tower.width * family.fp32_rotary
         outputs = value_bytes * tower.width * (1 + tower.layers * family.keeps_outputs)
         per_patch = 2 * _PIXEL_BYTES * tower.patch_values + max(in_mlp, in_rotary) + outputs
         forward = self._pass_patches * per_patch + self._mask_bytes

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.models.builtin import builtin_config
+from orchestrator.models.sizing import read_architecture
 from tests.planning.builders import plan, row
 from tests.vision import as_file, picture, write_vision_model
 
@@ -37,6 +39,11 @@ def test_larger_images_and_a_tower_that_learns_take_more_memory_and_time(tmp_pat
     )
     assert text.work_hours < small.work_hours <= large.work_hours < learning.work_hours
     assert small.peak_gib_per_gpu < large.peak_gib_per_gpu <= learning.peak_gib_per_gpu
+
+
+def test_a_tower_is_sized_from_a_config_that_leaves_out_its_defaults():
+    model = read_architecture(builtin_config("HuggingFaceTB/SmolVLM-256M-Instruct"), "SmolVLM")
+    assert model.params == pytest.approx(256.5e6, rel=0.04) and model.tower.params == model.tower_params
 
 
 def test_a_plan_that_cannot_read_the_data_says_that_it_counts_no_images(tmp_path):
