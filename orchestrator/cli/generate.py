@@ -82,7 +82,7 @@ def generate(
                 if is_base
                 else Answerer.of_run(opened_store, run, step, Path(scratch))
             )
-            rows = Generation(answerer, source, sampling, Path(scratch), progress, output.warn)
+            rows = Generation(answerer, source, sampling, Path(scratch), progress, output.warn, out)
         answered = finished_run(opened_store, rows.run, rows.plan, options, sets or (), yes=yes)
         with answered, output.show_progress(f"Writing {out}"):
             rows.write(opened_store, out, output.warn)

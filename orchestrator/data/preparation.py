@@ -79,7 +79,7 @@ class Inputs(NamedTuple):
         progress(f"Reading {recipe.data.path or 'data.mix'}")
         notes: list[str] = []
         feeds = find_feeds(recipe.data, notes.append)
-        evaluated = EvalRows.of(recipe.eval, feeds, recipe.training.objective)
+        evaluated = EvalRows.of(recipe.eval_as_read, feeds, recipe.training.objective)
         if evaluated.files:
             rows = f"{evaluated.rows:,} row{'s' * (evaluated.rows > 1)}"
             notes.append(f"Removed {rows} from training, as eval.path names them: {list_some(evaluated.files)}.")

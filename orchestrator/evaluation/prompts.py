@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.formats.row import Row
 from orchestrator.data.hold_out import eval_rows, eval_source
+from orchestrator.data.images.fetching import closed_bits_of_images
 from orchestrator.data.images.loading import LoadedImage, image_file_name
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.reader import PackedSequence
@@ -42,12 +43,14 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer, objective: Objectiv
     if not settings.path:
         return request
     source, encoder, prompts, skipped = eval_source(settings), Encoder(tokenizer, MAX_TOKENS), [], []
+    folders: set[str] = set()
     read = _prompt_with_reference if objective.samples_answers else _conversation
     for row in eval_rows(source, settings.max_rows):
         try:
             prompt, images = encode_prompt(row.where, read(row, source.model_copy(update={"split": "all"})), encoder)
             for image in images:
                 _write_private(_image_path(image.file_name), image.content, 0o077)
+                folders.add(image.folder)
             prompt = prompt.replace(columns=json.loads(as_json_line(row.fields))) if objective.keeps_columns else prompt
             choice = row.choice._asdict() if row.choice else {}
             prompts.append(prompt.replace(**choice, begins_thought=_begins_thought(prompt, tokenizer) or None))
@@ -56,9 +59,8 @@ def build_request(settings: Eval, tokenizer: ModelTokenizer, objective: Objectiv
     if not prompts:
         raise InputError(f"eval.path: {settings.path} has no prompt that can be used. {''.join(skipped[:1])}".strip())
     notes = (f"Rows that are not evaluated: {len(skipped):,}, like {skipped[0]}.",) if skipped else ()
-    request = request.replace(
-        closed_bits=closed_bits_of_files(settings.path) or None, thought_marks=thought_marks(tokenizer)
-    )
+    closed_bits = closed_bits_of_files(settings.path) | closed_bits_of_images(folders)
+    request = request.replace(closed_bits=closed_bits or None, thought_marks=thought_marks(tokenizer))
     if any(prompt.images for prompt in prompts):
         request = request.replace(image_processor=encoder.images.processor)
     return request.replace(source=Path(settings.path).name, prompts=tuple(prompts), notes=notes)

@@ -1,16 +1,21 @@
 """Reads the rows that `orch generate` answers, and writes each back with its answer in a form that can be trained."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import tee
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from orchestrator.data.chat.dialect import Spelling
 from orchestrator.data.formats import read_rows
 from orchestrator.data.formats.plain import lines_as_rows
 from orchestrator.data.formats.row import Row
+from orchestrator.data.images.fetching import find
+from orchestrator.data.images.loading import naming
+from orchestrator.data.rows.images import ImageRef
 from orchestrator.data.rows.multiple_choice import has_options, rewrite_multiple_choice
 from orchestrator.data.rows.parse import Skipped, parse_row
 from orchestrator.data.rows.prompts import STAND_IN, parse_prompt, prompt_shape
@@ -40,8 +45,8 @@ class AskedRow(NamedTuple):
     problem: str = ""  # This says why the row has no conversation.
 
 
-def asked_rows(source: DataSource, note: Callable[[str], None]) -> Iterator[AskedRow]:
-    """Yields every row of the source. In a text file, each line that is not blank is a row."""
+def asked_rows(source: DataSource, note: Callable[[str], None], out: Path = Path()) -> Iterator[AskedRow]:
+    """Yields every row of the source, as it is to be written to `out`. Each line of a text file is a row."""
     for file in find_files(source, note):
         with file.open(False) as opened:
             items = read_rows(opened, file.name, partial(_could_be_header, source), note)
@@ -54,9 +59,9 @@ def asked_rows(source: DataSource, note: Callable[[str], None]) -> Iterator[Aske
                 except Skipped as reason:
                     yield AskedRow(given.where, fields, None, str(reason))
                 else:
-                    yield AskedRow(
-                        given.where, _with_its_prompt(given._replace(fields=fields), source, conversation), conversation
-                    )
+                    turns = [_as_seen_from(out, turn, given.where) for turn in conversation.turns]
+                    fields = _with_its_prompt(given._replace(fields=fields), source, turns, turns != conversation.turns)
+                    yield AskedRow(given.where, fields, conversation)
 
 
 def with_answer(
@@ -89,9 +94,21 @@ def _with_room_for_an_answer(fields: dict[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def _with_its_prompt(row: Row, source: DataSource, conversation: Conversation) -> dict[str, Any]:
+def _as_seen_from(out: Path, turn: Turn, where: str) -> Turn:
+    """Returns the turn with the full path of each image whose own path would lead elsewhere from `out`."""
+
+    def moved(image: ImageRef) -> ImageRef:
+        with naming(image, where):
+            place = find(image)[1]
+        is_found = not place or place == os.path.abspath(out.parent / str(image.value))
+        return image if is_found else image._replace(value=place)
+
+    return turn._replace(images=tuple(map(moved, turn.images)))
+
+
+def _with_its_prompt(row: Row, source: DataSource, turns: list[Turn], has_moved_images: bool) -> dict[str, Any]:
     """Adds the prompt in a column of its own, unless training would find it among the row's columns."""
-    fields, turns = row.fields, conversation.turns
+    fields = row.fields
     answered = Row(row.where, json.loads(as_json_line(with_answer(fields, STAND_IN))), file=row.file)
     as_trained = _AS_TRAINED.model_copy(update={"images": source.images})
     with suppress(InputError, Skipped):
@@ -101,7 +118,7 @@ def _with_its_prompt(row: Row, source: DataSource, conversation: Conversation) -
             and _texts(trained.turns[:-1]) == _texts(turns)
             and trained.turns[-1].text == STAND_IN
         )
-        if is_same and not has_options(answered.fields, _AS_TRAINED):
+        if is_same and not (has_moved_images or has_options(answered.fields, _AS_TRAINED)):
             return fields
     is_one_question = len(turns) == 1 and turns[0].role == "user" and not turns[0].images
     return fields | {ANSWER_TO: turns[0].text if is_one_question else list(map(_as_message, turns))}

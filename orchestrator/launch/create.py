@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from orchestrator.data import preparation
+from orchestrator.data.images.fetching import privacy_samples
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.dependants import check_sources, mark_dependencies
@@ -22,7 +23,7 @@ from orchestrator.runs.records.state import Event
 from orchestrator.runs.store_identity import machine_prefix
 from orchestrator.storage.base import Store
 from orchestrator.storage.folder_sync import content_digest, put_folder
-from orchestrator.storage.permissions import local_files
+from orchestrator.storage.permissions import closed_bits_of_files, local_files
 
 
 def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
@@ -40,10 +41,14 @@ def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
                 if recipe.data
                 else []
             )
+            paths += [file for folder in launch_plan.prepared.summary.image_folders for file in privacy_samples(folder)]
             preparation.upload(launch_plan.prepared, _as_private_as(store, paths))
         for kind, (folder, files) in launch_plan.folders.items():
             if kind == "eval":  # orch wrote this folder from the user's prompts, so it is as private as their file.
-                put_folder(_as_private_as(store, [recipe.eval.path]), prefixes[kind], folder, files)
+                private = _as_private_as(store, [recipe.eval.path])
+                for image in files[1:2]:  # The images that follow the request were written as private as their sources.
+                    private = private.restricted(closed_bits_of_files(str(image)))
+                put_folder(private, prefixes[kind], folder, files)
             else:
                 put_folder(store, prefixes[kind], folder, files, keep_private=True)
 

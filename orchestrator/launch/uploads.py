@@ -57,7 +57,7 @@ def find_uploads(recipe: Recipe, *, smoke: bool = False, stored: Collection[str]
         if recipe.eval.tasks and not (smoke or all(is_remote)):
             require_extra("lm-eval", "lm_eval", "eval.tasks")
         # A smoke test checks the prompts, but does not answer them.
-        order = build_request(recipe.eval, load_tokenizer(recipe), recipe.training.objective)
+        order = build_request(recipe.eval_as_read, load_tokenizer(recipe), recipe.training.objective)
         folders |= {} if smoke else {"eval": write_request(order)}
     return Uploads(folders, warnings)
 

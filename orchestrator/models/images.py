@@ -346,8 +346,13 @@ def reads_images(config: Mapping[str, Any]) -> bool:
     return is_tested and is_multimodal(config) and bool(config.get("vision_config")) and can_pack(config)
 
 
-def read_image_processor(model: str, revision: str | None, max_pixels: int | None = None) -> ImageProcessor:
-    """Returns the model's processor, under the limit on pixels. Raises InputError if orch cannot give it images."""
+def read_image_processor(
+    model: str, revision: str | None, max_pixels: int | None = None, adapter: str | None = None
+) -> ImageProcessor:
+    """Returns the model's processor, under the limit on pixels. Raises InputError if orch cannot give it images.
+
+    An `adapter` folder that has a processor was trained with that one.
+    """
     config = builtin_config(model)
     config = config if config and not config.get("vision_config") else read_config(model, revision)
     kind = str(config.get("model_type"))
@@ -355,6 +360,8 @@ def read_image_processor(model: str, revision: str | None, max_pixels: int | Non
         raise InputError(f"{model} reads only text")
     if not reads_images(config):
         raise InputError(f"orch cannot give images to {model}, which is a {kind:.40}. It can to {', '.join(LAYOUTS)}")
+    if adapter and read_settings(adapter, None, IMAGE_PROCESSOR_FILE):
+        model, revision = adapter, None
     options = read_settings(model, revision, PROCESSOR_FILE) or {}
     if not (settings := options.get("image_processor") or read_settings(model, revision, IMAGE_PROCESSOR_FILE)):
         raise InputError(

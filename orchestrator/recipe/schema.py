@@ -74,7 +74,7 @@ class DataSource(Section):
     eval_split: Annotated[Text | None, DATA] = None
     images: Annotated[Columns | None, DATA | IF_SET] = None
     image_folder: Annotated[Text | None, DATA | IF_SET] = None
-    fetch_urls: Annotated[bool, DATA | IF_SET] = False
+    fetch_urls: Annotated[bool | None, DATA | IF_SET] = None
 
 
 class Data(Section):
@@ -115,7 +115,7 @@ class Data(Section):
     add_tokens: Annotated[tuple[Text, ...], CommaSeparated, DATA] = ()
     """Text to become single new tokens, like `["<plan>", "</plan>"]`. Their rows are trained under any method."""
     images: Annotated[Columns | None, DATA | IF_SET] = None
-    """The columns of images, where they cannot be recognised. `none` leaves every column of images or sound unused."""
+    """The columns of images, where they cannot be recognised. `none` trains on the text alone."""
     image_folder: Annotated[Text | None, DATA | IF_SET] = None
     """The folder that the images' paths start from. Default: that of their row's file, or else `path`."""
     fetch_urls: Annotated[bool, DATA | IF_SET] = False
@@ -127,6 +127,13 @@ class Data(Section):
     def image_settings(self) -> dict[str, Any]:
         """The settings for images that are given. In a mixture they are the defaults of its entries."""
         return self.model_dump(include=set(IMAGE_KEYS), exclude_defaults=True)
+
+    @property
+    def image_columns(self) -> tuple[str, ...] | None:
+        """The columns of images that the sources name. Rows that the model is asked later are read alike."""
+        given = [source.images for source in self.sources]
+        named = tuple(dict.fromkeys(name for columns in given for name in columns or ()))
+        return named if named or None not in given else None
 
     @property
     def sources(self) -> tuple[DataSource, ...]:
@@ -298,7 +305,7 @@ class Eval(Section):
     tasks: Annotated[tuple[Text, ...], CommaSeparated, TUNING | MACHINE] = ()
     """Benchmarks of `lm-eval`, like `[arc_easy]`."""
     images: Annotated[Columns | None, TUNING] = None
-    """The columns of images, where they cannot be recognised, or `none`."""
+    """The columns of images, or `none`. Default: those of `data`."""
     image_folder: Annotated[Text | None, TUNING] = None
     """The folder that the images' paths start from. Default: that of their row's file, or else `path`."""
     fetch_urls: Annotated[bool, TUNING] = False
@@ -496,6 +503,13 @@ class Recipe(Section):
     def merges_adapter(self) -> bool:
         """Whether the starting adapter is merged into its base before the first step."""
         return bool(self.start.adapter) and not self.training.adapter
+
+    @property
+    def eval_as_read(self) -> "Eval":
+        """The `eval` section, with the data's columns of images unless it names its own."""
+        if self.eval.images is not None or not self.data:
+            return self.eval
+        return self.eval.model_copy(update={"images": self.data.image_columns})
 
     @property
     def trains_vision_tower(self) -> bool:

@@ -143,8 +143,8 @@ class RunEvaluation:
             raise InputError(f"{self.run} has no prompts to evaluate. Give a file of them with --path.")
         settings = override(
             spec.recipe, [*([] if spec.recipe.wants_evaluation else _as_trained(spec.recipe)), *sets]
-        ).eval
-        is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval
+        ).eval_as_read
+        is_same = settings.model_copy(update={"metric": spec.recipe.eval.metric}) == spec.recipe.eval_as_read
         names_file = any(setting.startswith("eval.path=") for setting in sets) and Path(settings.path or "").exists()
         if stored and is_same and not names_file:  # A file that is named again may have been edited.
             return stored.replace(metric=settings.metric)

@@ -9,11 +9,12 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from orchestrator.data.images.fetching import closed_bits_of_images
 from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared.reader import PackedData
 from orchestrator.data.rows.parse import Skipped
@@ -154,21 +155,31 @@ class Generation:
     """One file's rows, made ready for one model. `scratch` must last until the output is written."""
 
     def __init__(
-        self, answerer: Answerer, source: DataSource, sampling: Sampling, scratch: Path, progress: Note, warn: Note
+        self,
+        answerer: Answerer,
+        source: DataSource,
+        sampling: Sampling,
+        scratch: Path,
+        progress: Note,
+        warn: Note,
+        out: Path = Path(),
     ) -> None:
         self._answerer, self._rows_file, self._folder = answerer, scratch / "rows.jsonl", scratch / "request"
         self._folder.mkdir()
-        closed_bits = closed_bits_of_files(source.path)
+        closed_bits, bits_of = closed_bits_of_files(source.path), cache(lambda folder: closed_bits_of_images([folder]))
+        if source.images is None and answerer.result and (data := answerer.result.spec.recipe.data):
+            source = source.model_copy(update={"images": data.image_columns})
         self._prompt_tokens, longest, rows = 0, 0, 0
         unasked, first_problem, has_images = 0, "", False
         with self._rows_file.open("wb") as rows_file, (self._folder / generation.PROMPTS_FILE).open("wb") as prompts:
-            for rows, row in enumerate(asked_rows(source, warn), 1):
+            for rows, row in enumerate(asked_rows(source, warn, out), 1):
                 try:
                     tokens, images = answerer.prompt(row)
                 except Skipped as reason:
                     tokens, images = [], ()
                     unasked, first_problem = unasked + 1, first_problem or f"{row.where}: {reason}"
                 for image in images:
+                    closed_bits |= bits_of(image.folder)
                     (self._folder / image.file_name).touch(0o666 & ~closed_bits)
                     (self._folder / image.file_name).write_bytes(image.content)
                 has_images |= bool(images)

@@ -11,6 +11,7 @@ import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -24,6 +25,8 @@ from orchestrator.data.remote import _decode_chunk, _encode_chunk
 from orchestrator.data.row_view import view_row
 from orchestrator.data.tokenizing.objective_encoders import encoder_for
 from orchestrator.data.tokenizing.stream import rows_of
+from orchestrator.data.tokenizing.tokenizer import load_tokenizer
+from orchestrator.evaluation.prompts import build_request
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.recipe.schema import Recipe
 from orchestrator.storage.open import open_store
@@ -113,6 +116,13 @@ SAME_ROWS = {
     "Ollama": {"messages": [user(MARKED) | {"images": [base64.b64encode(x).decode() for x in (ONE, TWO)]}, ANSWER]},
     "some in parts": asking({"type": "image"}, "And ", {"type": "image", "url": "pics/two.png"}, "What?")
     | {"image": "one.png"},
+    "indices": asking({"type": "image", "index": 1}, "And ", {"type": "image", "index": 0, "text": None}, "What?")
+    | {"images": ["pics/two.png", "one.png"]},
+    "text in the same part": asking({"image": "one.png", "text": "And "}, {"image": "pics/two.png", "text": "What?"}),
+    "other images beside": asking({"image": "one.png"}, "And ", {"image": "pics/two.png"}, "What?")
+    | {"thumbnails": [data_url(TWO)] * 2},
+    "names beside": asking({"image": "one.png"}, "And ", {"image": "two.png"}, "What?") | {"images": CLEAN["images"]},
+    "Alpaca's input": {"instruction": MARKED, "input": [data_url(ONE), data_url(TWO)], "output": "A cat."},
     "another name": {"prompt": MARKED, "completion": "A cat.", "scans": ["one.png", "pics/two.png"]},
 }
 
@@ -296,6 +306,9 @@ BAD_ROWS = [
     ({"text": "A <image> cat.", "image": "one.png"}, "plain text can only follow its images"),
     (asking({"type": "input_audio", "input_audio": {"data": "AA"}}), "Sound and video cannot"),
     (asking({"type": "video", "video": "a.mp4"}), "Sound and video cannot"),
+    (QUESTION | {"prompt": "<img>one.png</img>What?"}, "between <img> tags"),
+    (QUESTION | {"scan": "none.png"}, "the image none.png is missing"),
+    (QUESTION | {"video": "v_x8Fa"}, "Sound and video cannot"),
     (QUESTION | {"videos": ["a.mp4"]}, "Sound and video cannot"),
     (QUESTION | {"clip": {"bytes": None, "path": "a.wav"}}, "Sound and video cannot"),
 ]
@@ -314,6 +327,82 @@ def test_a_model_for_text_refuses_images_unless_they_are_to_be_left_unused(works
     ):
         workspace.prepare([QUESTION | {"image": "one.png"}])
     assert workspace.prepare(rows, images="none").notes == ("Nothing is trained from the columns image, audio.",)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        *({"image": value} for value in ("python:3.11", "ghcr.io/org/app:v1", "A dog on a hill")),
+        {"speech": "inaugural"},
+        {"url": "https://example.org/a.jpg", "source": "talk.mp3"},
+        {"source": "scan0.png", "title": "How to convert to .png"},
+        {"prompt": "Explain docker run <image>"},
+    ],
+    ids=str,
+)
+def test_text_that_only_mentions_an_image_or_a_recording_is_trained_as_text(workspace, more):
+    info = workspace.prepare([QUESTION | more]).info
+    assert (info.rows, info.images) == (1, None)
+
+
+@pytest.mark.parametrize("name", ["OpenAI", "indices", "Ollama"])
+def test_none_also_leaves_out_the_images_within_messages(images, name):
+    text_alone = images.prepare([{"messages": [user("And What?"), ANSWER]}]).info.fingerprint
+    assert images.prepare([SAME_ROWS[name]], images="none").info.fingerprint == text_alone
+
+
+def test_a_named_column_is_never_text_and_a_wrong_name_is_refused(images):
+    images.write(ONE, "0001")
+    row, clean = (
+        {"instruction": "What?", "input": "0001", "output": "It."},
+        {"image": "one.png", "instruction": "What?"},
+    )
+    expected = images.prepare([clean | {"output": "It."}]).info.fingerprint
+    assert images.prepare([row], images="input").info.fingerprint == expected
+    for rows, name in (([CLEAN], "pictures"), ([QUESTION | {"scan_id": "0001"}], "scanid")):
+        with pytest.raises(InputError, match=f"data.jsonl:1: this row has no column {name}, but has"):
+            images.prepare(rows, images=name)
+
+
+def test_evaluated_rows_have_the_columns_of_the_training_rows(images):
+    rows = [QUESTION | {"image": "one.png", "mask": mask} for mask in ("one.png", "pics/two.png")]
+    recipe = images.recipe(images.write(rows), images="image,mask")
+    recipe = recipe.changed("eval", path=str(images.write(rows[:1], "test.jsonl")))
+    assert prepare(recipe).info.removed == 1
+    (prompt,) = build_request(recipe.eval_as_read, load_tokenizer(recipe)).prompts
+    assert len(prompt.images) == 2
+
+
+def test_held_out_rows_never_get_a_training_image_of_the_same_name(images):
+    images.write(TWO, "held/two.png")
+    settings = {"image_folder": str(images.folder / "pics")}
+    settings["eval_path"] = str(images.write([QUESTION | {"prompt": "Other?", "image": "two.png"}], "held/rows.jsonl"))
+    assert images.prepare([QUESTION | {"image": "two.png"}], **settings).info.eval_sequences == 1
+    images.write(ONE, "held/two.png")
+    with pytest.raises(InputError, match=r"may be .*pics/two.png or .*held/two.png"):
+        images.prepare([QUESTION | {"prompt": "New?", "image": "two.png"}], **settings)
+
+
+def test_an_entry_of_a_mixture_can_turn_fetching_off():
+    data = {"fetch_urls": True, "mix": [{"path": "a/b", "fetch_urls": False}, {"path": "a/c"}]}
+    assert [source.fetch_urls for source in Recipe(name="a", data=data).data.sources] == [False, True]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_no_unknown_chunk_and_nothing_after_an_images_end_is_stored(images, kind):
+    content, chunk = as_file(picture(1), kind), b"caBXprivate"
+    if kind == "PNG":
+        content = content[:33] + (7).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + content[33:]
+    assert pixels_of(images, content + b"private") == as_file(picture(1), kind)
+
+
+def test_a_picture_within_a_workbook_is_refused(images):
+    (book := openpyxl.Workbook()).active.append(["image", "prompt", "completion"])
+    book.active.append([None, "What?", "It."])
+    book.active.add_image(openpyxl.drawing.image.Image(images.folder / "one.png"), "A2")
+    book.save(path := images.folder / "rows.xlsx")
+    with pytest.raises(InputError, match=r"rows.xlsx:2: pictures in a workbook cannot be read"):
+        prepare(images.recipe(path))
 
 
 def test_a_tag_of_svg_stays_text_where_no_row_has_images(images):

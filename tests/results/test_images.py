@@ -85,6 +85,38 @@ def test_generated_rows_keep_their_images_and_can_be_trained_on(folder, tmp_path
     assert prepared["images"]["shown"] == 2
 
 
+def test_rows_that_are_written_to_another_folder_still_name_their_own_images(folder, tmp_path):
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "test1.png")
+    orch("generate", "colours", folder / "test.jsonl", "--out", out := tmp_path / "out.jsonl", "--max-new-tokens", 8)
+    recipe = [folder / "colours.yaml", "--set", "eval=", "--set"]
+    written, original = (orch_json("data", *recipe, f"data.path={path}") for path in (out, folder / "test.jsonl"))
+    assert written["fingerprint"] == original["fingerprint"] and not [w for w in written["warnings"] if "image" in w]
+
+
+def test_least_privilege_stored_images_are_as_private_as_their_files(folder, tmp_path):
+    (tmp_path / "pics").mkdir()
+    for name, colour in zip(("train", "test"), COLOURS, strict=True):
+        Image.new("RGB", (64, 64), colour).save(path := tmp_path / f"pics/{name}.png")
+        path.chmod(0o600)
+        (tmp_path / f"{name}.jsonl").write_text(jsonl([{"image": str(path), "question": QUESTION, "answer": colour}]))
+    sets = [f"data.path={tmp_path}/train.jsonl", f"eval.path={tmp_path}/test.jsonl", "train.steps=1"]
+    orch(
+        "launch",
+        folder / "colours.yaml",
+        "--provider=local",
+        f"--store={tmp_path}/store",
+        *(f"--set={s}" for s in sets),
+    )
+    stored = list((tmp_path / "store").rglob("image*"))
+    assert len(stored) == 2 and {path.stat().st_mode & 0o077 for path in stored} == {0}
+
+
+def test_a_run_from_an_exported_adapter_scales_images_as_that_was_trained(folder, tmp_path):
+    orch("export", "colours", tmp_path / "adapter")
+    (tmp_path / "more.yaml").write_text(json.dumps({"model": "./adapter", "data": {"path": f"{folder}/train.jsonl"}}))
+    assert orch_json("data", tmp_path / "more.yaml")["images"] == orch_json("data", folder / "colours.yaml")["images"]
+
+
 def test_a_run_that_goes_on_scales_images_as_its_parent_did(folder, store):
     recipe = {"model": "run:colours", "data": {"path": "train.jsonl"}, "train": {"steps": 1, "batch_size": 4}}
     (folder / "more.yaml").write_text(json.dumps(recipe))

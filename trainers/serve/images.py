@@ -31,6 +31,8 @@ class RequestImages:
         parts = [(str(part.get("type")), part) for part in _parts(request)]
         if media := next((kind for kind, _ in parts if is_media(kind)), None):
             raise InputError(f"This server takes no sound or video, and the request has a part of the type {media}.")
+        if any(part.get("images") for _, part in parts):
+            raise InputError("A message has the key `images`. Give each image as a content part of the type image_url.")
         if len(images := [(kind, part) for kind, part in parts if kind in IMAGE_PART_TYPES]) > MAX_IMAGES:
             raise InputError(f"A request may have {MAX_IMAGES} images.")
         for number, (kind, part) in enumerate(images, 1):

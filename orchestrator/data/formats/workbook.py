@@ -1,5 +1,6 @@
 """Reads Excel workbooks. Each sheet that has a known header gives the same rows as it would if saved as CSV."""
 
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import dropwhile, takewhile
@@ -41,7 +42,9 @@ def read(
 
     name = expansion.name
     try:
-        if sum(member.file_size for member in ZipFile(stream).infolist()) > MAX_UNPACKED_BYTES:
+        members = ZipFile(stream).infolist()
+        has_pictures = any(member.filename.startswith("xl/media/") for member in members)
+        if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
             raise InputError(f"{name}: a workbook may unpack to {size(MAX_UNPACKED_BYTES)}. Save it as CSV UTF-8.")
         sheets = open_sheets(stream, expansion)
         headers = {
@@ -59,9 +62,20 @@ def read(
             note(f"{name}: left out the sheets that hold no training rows: {list_some(others)}.")
         for title in chosen:
             place = f"{name}, sheet {title.replace('/', ' ')}" if len(chosen) > 1 else name
-            yield from _rows(sheets[title], headers[title], stream, expansion, place, note)
+            rows = _rows(sheets[title], headers[title], stream, expansion, place, note)
+            yield from map(_check_for_pictures, rows) if has_pictures else rows
     except (*_UNREADABLE, TokenizerError, TranslatorError) as error:
         raise InputError(f"{name}: cannot read this as an Excel workbook ({error!s:.200}). Save it again.") from error
+
+
+def _check_for_pictures(row: Row) -> Row:
+    """Refuses a row whose image may be a picture that lies in or over its cell."""
+    for name, cell in row.fields.items():
+        if re.fullmatch(r"(image|img|picture|photo)s?", name.strip(), re.IGNORECASE) and cell in (None, "", "#VALUE!"):
+            raise InputError(
+                f"{row.where}: pictures in a workbook cannot be read. Save each, and put its path in {name}."
+            )
+    return row
 
 
 def _count_chars(line: "Line", name: str) -> int:

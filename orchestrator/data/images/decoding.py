@@ -12,10 +12,7 @@ from orchestrator.models.images import Size, UnfitImage
 MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _ORIENTATION, _SIDEWAYS = ExifTags.Base.Orientation, (5, 6, 7, 8)
-# These keys of Pillow's `info` say how to show a PNG or WebP image. Any other may say who made it, or where.
-_PLAIN_INFO = frozenset(
-    ("dpi", "aspect", "gamma", "srgb", "chromaticity", "icc_profile", "transparency", "interlace", "background")
-) | {"loop", "timestamp", "duration"}
+_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")  # Any other chunk may say who made the image, or where.
 _START_OF_SCAN, _END_OF_IMAGE = 0xDA, b"\xff\xd9"
 # These segments of a JPEG file hold EXIF, XMP, comments and the like. APP0 and APP14 say how its colours are coded.
 _METADATA_SEGMENTS = (*range(0xE1, 0xEE), 0xEF, 0xFE)
@@ -78,9 +75,19 @@ def without_metadata(content: bytes) -> bytes | None:
     with _opened(content) as image:
         if image.format in ("JPEG", "MPO"):
             return _bare_jpeg(content, image.getexif().get(_ORIENTATION))
-        if image.format == "PNG":  # Only decoding finds the text that follows its pixels.
-            image.load()
-        return content if image.format in ("PNG", "WEBP") and image.info.keys() <= _PLAIN_INFO else None
+        if image.format == "WEBP" and content[12:16] in (b"VP8 ", b"VP8L"):  # This is the form with a single chunk.
+            size = int.from_bytes(content[16:20], "little")
+            return content[: 20 + size + size % 2]
+        return _bare_png(content) if image.format == "PNG" else None
+
+
+def _bare_png(content: bytes) -> bytes:
+    kept, at, kind = [content[:8]], 8, b""
+    while at < len(content) and kind != b"IEND":
+        length, kind = 12 + int.from_bytes(content[at : at + 4]), content[at + 4 : at + 8]
+        kept += [content[at : at + length]] if kind in _PNG_CHUNKS else []
+        at += length
+    return b"".join(kept)
 
 
 def _bare_jpeg(content: bytes, orientation: object) -> bytes | None:

@@ -6,9 +6,12 @@ import http.client
 import os
 import posixpath
 import re
+import stat
 import unicodedata
 import urllib.error
 import urllib.request
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -23,6 +26,7 @@ from orchestrator.files.bucket import in_bucket
 from orchestrator.files.locations import open_location
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.images import UnfitImage
+from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import cache_dir, replacing
 
 MAX_FILE_BYTES = 200_000_000
@@ -34,6 +38,12 @@ _OTHER_FILE = re.compile(r"\..*|.*\.(ya?ml|py|ipynb|sh|log|html|toml)", re.IGNOR
 
 def fetch(image: ImageRef) -> tuple[bytes, str]:
     """Returns the image's file, and its folder if the file may change there. Raises UnfitImage if there is none."""
+    content, place = find(image)
+    return content, posixpath.dirname(place) if in_bucket(place) or os.path.isabs(place) else ""
+
+
+def find(image: ImageRef) -> tuple[bytes, str]:
+    """Returns the image's file, and where its path led, if it was given as a path."""
     if isinstance(address := image.value, bytes):
         return address, ""
     if address[:5].lower() == "data:" or is_base64_image(address):
@@ -53,10 +63,22 @@ def fetch(image: ImageRef) -> tuple[bytes, str]:
     spellings = dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)))
     for place in (place for spelling in spellings for place in _places(spelling, image)):
         if content := _read(place, image):
-            return content, posixpath.dirname(place) if in_bucket(place) or os.path.isabs(place) else ""
+            if other := next((one for one in tried if _is_held_out(image) and _differs(content, one, image)), None):
+                raise UnfitImage(f"may be {place} or {other}. Give the held-out rows absolute paths")
+            return content, place
     raise UnfitImage(
         f"is missing or empty: there is nothing at {' or '.join(tried):.600}. {image.settings.how_to_find}"
     )
+
+
+def _is_held_out(image: ImageRef) -> bool:
+    """Returns whether the row is from `eval_path`, for which the training rows' `image_folder` may not be meant."""
+    settings = image.settings
+    return bool(settings.folder and settings.eval_path and image.file.startswith(settings.eval_path))
+
+
+def _differs(content: bytes, place: str, image: ImageRef) -> bool:
+    return _read(place, image) not in (None, content)
 
 
 def _places(path: str, image: ImageRef) -> list[str]:
@@ -69,7 +91,8 @@ def _places(path: str, image: ImageRef) -> list[str]:
     folders = [posixpath.dirname(image.file.replace("\\", "/"))]
     folders += [settings.root.rstrip("/")] if image.file.startswith(settings.root.rstrip("/") + "/") else []
     places = []
-    for folder in [settings.folder] if settings.folder else dict.fromkeys(folders):
+    folders = [settings.folder, *folders[: is_local and _is_held_out(image)]] if settings.folder else folders
+    for folder in dict.fromkeys(folders):
         scheme, separator, rest = folder.rpartition("://")
         place = posixpath.normpath(f"{rest}/{path}")
         # The first part of the address is the bucket, and the first two are the repository.
@@ -156,18 +179,37 @@ def download(url: str) -> bytes:
     return content
 
 
+def _may_be_image(name: str) -> bool:
+    return not ("/" in name or format_by_name(name) or _OTHER_FILE.fullmatch(name))
+
+
+def privacy_samples(folder: str) -> list[str]:
+    """Returns one of a local folder's images for each set of permissions that they have. A copy must keep to all."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        images = (entry for entry in entries if _may_be_image(entry.name) and entry.is_file())
+        return list({(entry.stat().st_mode, entry.stat().st_gid): entry.path for entry in images}.values())
+    return []
+
+
+def closed_bits_of_images(folders: Iterable[str]) -> int:
+    """Returns the permission bits that a copy of these folders' images must not have."""
+    bits = 0
+    for folder in filter(os.path.isabs, folders):
+        bits |= stat.S_IRWXO * (not os.stat(folder).st_mode & stat.S_IXOTH)
+        for file in privacy_samples(folder):
+            bits |= closed_bits_of_files(file)
+    return bits
+
+
 def folder_version(folder: str) -> str:
     """Returns a value that changes whenever an image in the folder does, without reading the images."""
 
-    def may_be_image(name: str) -> bool:
-        return not ("/" in name or format_by_name(name) or _OTHER_FILE.fullmatch(name))
-
     try:
         if in_bucket(folder):
-            return str(open_location(folder, None, "dataset").pin(lambda names: list(filter(may_be_image, names))))
+            return str(open_location(folder, None, "dataset").pin(lambda names: list(filter(_may_be_image, names))))
         total = 0
         with os.scandir(Path(folder)) as entries:
-            for entry in (entry for entry in entries if may_be_image(entry.name) and entry.is_file()):
+            for entry in (entry for entry in entries if _may_be_image(entry.name) and entry.is_file()):
                 facts = entry.name, (status := entry.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns
                 total ^= xxhash.xxh3_128_intdigest(ascii(facts).encode())
         return f"{total:x}"

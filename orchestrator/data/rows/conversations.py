@@ -155,8 +155,8 @@ def _read_turns(fields: dict[str, Any], role: str, where: str, what: str, remark
             call_id = as_text(part.get("tool_use_id") or part.get("tool_call_id"), where, what)
             results += _read_turns({"content": value, "call_id": call_id, "name": ""}, "tool", where, what, remark)
         elif kind in IMAGE_PART_TYPES:
-            texts.append(IMAGE_MARK)
-            images.append(image_in(part))
+            texts.append(IMAGE_MARK + as_text(part.get("text"), where, what))
+            images.append(image_in(part) or (part["index"] if type(part.get("index")) is int else None))
         else:
             known = NO_MEDIA if is_media(kind) else "Only text and images can be trained on."
             raise InputError(f"{where}: {what} has a part of the type {kind:.40}. {known}")

@@ -1,15 +1,17 @@
-"""Find the images of a row, and where they stand in its conversation. Nothing is read or decoded here."""
+"""Find the images of a row, and where they stand in its conversation. No image is read here."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from orchestrator.data.formats.row import Row
 from orchestrator.data.rows.cells import as_structure, is_blank
 from orchestrator.data.rows.turns import IMAGE_MARK, TYPED_MARK, Turn
 from orchestrator.data.tally import Remark
-from orchestrator.messages.errors import InputError
+from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.messages.units import list_some
 from orchestrator.recipe.schema import DataSource
 
@@ -20,7 +22,9 @@ IMAGE_SUFFIX = r"\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|heif|ppm|pgm|s
 _VALUE_KEYS = ("bytes", "base64", "data", "image", "image_url", "url", "path", "src", "source", "value", "image_path")
 _PLAINEST_NAME = re.compile(r"images?", re.IGNORECASE)
 _IMAGE_NAME = re.compile(r"(image|img|picture|photo)s?([\s_-]*(path|url|file|filename|bytes)s?)?[\s_-]*\d*", re.I)
-_IMAGE_VALUE = re.compile(rf"data:image/|[^\n]{{1,2000}}{IMAGE_SUFFIX}(\?\S*)?\s*\Z", re.IGNORECASE)
+_IMAGE_VALUE = re.compile(rf"data:image/|[^\n]{{0,2000}}\S{IMAGE_SUFFIX}(\?\S*)?\s*\Z", re.IGNORECASE)
+_DESCRIPTION = re.compile(r"[\w./-]{2,}:[\w.-]+|[^\W\d_]+( [^/\\]+)+")
+_TAGGED_PATH = re.compile(rf"<img>[^<>\n]{{1,2000}}{IMAGE_SUFFIX}</img>", re.IGNORECASE)
 _BASE64_IMAGE = re.compile(r"(iVBORw0KGg|/9j/|UklGR|R0lGOD|SUkqA|TU0AK|Qk[0-3])[A-Za-z0-9+/\r\n]{40,}={0,2}\s*")
 _MEDIA_NAME = re.compile(r"(input_?)?(audio|video|sound|speech)s?(_?(path|url|file|filename|bytes)s?)?", re.IGNORECASE)
 _MEDIA_VALUE = re.compile(r"data:(audio|video)/|\S{1,2000}\.(wav|mp3|flac|ogg|m4a|opus|mp4|mov|avi|mkv|webm)\Z", re.I)
@@ -35,11 +39,14 @@ class ImageSettings(NamedTuple):
     fetch_urls: bool = False
     root: str = ""  # This is the source's path.
     revision: str | None = None
+    eval_path: str | None = None  # Held-out rows that come from here share `folder` with the training rows.
     options: str = "data.{}"  # This is `DataSource.options`.
 
     @classmethod
     def of(cls, source: DataSource) -> "ImageSettings":
-        return cls(source.images, source.image_folder, source.fetch_urls, source.path, source.revision, source.options)
+        eval_path = source.eval_path if source.options == DataSource.options else None
+        fetch_urls, folder = bool(source.fetch_urls), source.image_folder
+        return cls(source.images, folder, fetch_urls, source.path, source.revision, eval_path, source.options)
 
     @property
     def how_to_fetch(self) -> str:
@@ -107,20 +114,39 @@ def images_in(cell: Any, where: str, column: str) -> list[bytes | str]:
     return [image for image in images if image is not None]
 
 
+def set_aside(row: Row, inputs: Iterable[str], settings: ImageSettings) -> list[str]:
+    """Returns the columns that are not to be read as text: the named ones, or those of `inputs` that hold an image."""
+    if settings.columns is not None:
+        return [name for name in settings.columns if name in row.fields]
+    return [name for name in inputs if _is_embedded(first := _first_value(row.fields[name])) or _is_path(first, row)]
+
+
 def image_columns(row: Row, unused: Sequence[str], settings: ImageSettings) -> tuple[str, ...]:
     """Returns the columns that hold the row's images, among those that play no other part. They may be empty."""
-    if settings.columns is not None:
-        return tuple(name for name in settings.columns if name in row.fields)
+    if settings.columns is None:
+        return _recognised_columns(row, unused, settings)
+    if (present := tuple(name for name in settings.columns if name in row.fields)) or not settings.columns:
+        return present
+    # A row without images may lack the named columns, but not one that has them elsewhere.
+    others = [name for name in _recognised_columns(row, unused, settings) if not is_blank(row.fields[name])]
+    if others := others or [name for name in unused if did_you_mean(name, settings.columns)]:
+        missing, found = list_some(settings.columns), list_some(others)
+        raise InputError(f"{row.where}: this row has no column {missing}, but has {found}. {settings.how_to_choose}")
+    return ()
+
+
+def _recognised_columns(row: Row, unused: Sequence[str], settings: ImageSettings) -> tuple[str, ...]:
     firsts = {name: _first_value(row.fields[name]) for name in unused}
-    for name, first in firsts.items():
-        if (is_media(name) and not is_blank(row.fields[name])) or (
-            isinstance(first, str) and _MEDIA_VALUE.match(first)
-        ):
-            raise InputError(f"{row.where}: {name:.40} holds sound or video. {NO_MEDIA} {settings.how_to_ignore}")
-    named = [name for name in unused if _IMAGE_NAME.fullmatch(name.strip())]
+    if media := next((name for name, first in firsts.items() if _holds_media(name, row.fields[name], first)), None):
+        raise InputError(f"{row.where}: {media:.40} holds sound or video. {NO_MEDIA} {settings.how_to_ignore}")
+    named = [name for name in unused if _IMAGE_NAME.fullmatch(name.strip()) and not _is_description(firsts[name])]
     filled = [name for name in named if not is_blank(row.fields[name])]
     embedded = [name for name, first in firsts.items() if _is_embedded(first)]
-    paths = [name for name, first in firsts.items() if isinstance(first, str) and _IMAGE_VALUE.match(first)]
+    paths = [
+        name
+        for name, first in firsts.items()
+        if _is_path(first, row, is_likely=name == "file_name" or bool(settings.folder or settings.fetch_urls))
+    ]
     # Data sets often keep an image's name or origin in a column beside the image.
     found = [name for name in embedded if name in named] or embedded or filled or ([] if named else paths)
     if len(found) > 1 and len({re.sub(r"\d+", "", name) for name in found}) == 1:
@@ -130,6 +156,38 @@ def image_columns(row: Row, unused: Sequence[str], settings: ImageSettings) -> t
     if len(found) > 1:
         raise InputError(f"{row.where}: several columns hold images: {list_some(found)}. {settings.how_to_choose}")
     return tuple(found or named)
+
+
+def _is_path(value: bytes | str | None, row: Row, *, is_likely: bool = False) -> bool:
+    """Returns whether a value names an image, although its column's name does not say so.
+
+    Text often keeps the name or URL of the scan that it came from, so there must be images where the path leads.
+    """
+    if not (isinstance(value, str) and _IMAGE_VALUE.match(value)):
+        return False
+    place = os.path.join(os.path.dirname(row.file), value.replace("\\", "/"))
+    return is_likely or (os.path.isabs(place) and "\0" not in place and _has_images(os.path.dirname(place)))
+
+
+@lru_cache(maxsize=1024)
+def _has_images(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(_IMAGE_VALUE.match(entry.name) for entry in entries)
+    return False
+
+
+def _is_description(value: bytes | str | None) -> bool:
+    """Returns whether a value in a column like `image` is a phrase, or a container's image like `python:3.11`."""
+    return isinstance(value, str) and bool(_DESCRIPTION.fullmatch(value)) and not _IMAGE_VALUE.match(value)
+
+
+def _holds_media(name: str, cell: Any, first: bytes | str | None) -> bool:
+    is_file = isinstance(first, str) and bool(_MEDIA_VALUE.match(first))
+    if not is_media(name):  # A plain string may only say where a transcript came from.
+        return is_file and (not isinstance(cell, str) or cell.startswith("data:"))
+    if not isinstance(cell, str) or is_file:
+        return not is_blank(cell)
+    return name.strip().lower() not in ("speech", "sound") and len(cell.split()) == 1
 
 
 def _first_value(cell: Any) -> bytes | str | None:
@@ -157,11 +215,16 @@ def with_images(
     The columns' images fill the parts that have none of their own, or else the typed marks. Without either, they go
     before the first question.
     """
-    listed = [image for name, cell in cells.items() for image in images_in(cell, row.where, name)]
+    if settings.columns == ():
+        return [
+            turn._replace(text=turn.text.replace(IMAGE_MARK, ""), images=()) if turn.images else turn for turn in turns
+        ]
     in_parts = [image for turn in turns for image in turn.images]
+    if in_parts and all(isinstance(image, bytes | str) for image in in_parts) and settings.columns is None:
+        cells = {name: cell for name, cell in cells.items() if _IMAGE_NAME.fullmatch(name.strip())}
+    listed = [image for name, cell in cells.items() for image in images_in(cell, row.where, name)]
     if not (listed or in_parts):
-        if settings.columns != ():
-            _check_unmarked(turns, row.where, settings, remark, has_column=bool(cells))
+        _check_unmarked(turns, row.where, settings, remark, has_column=bool(cells))
         return turns
     if len(listed) > MAX_IMAGES or len(in_parts) > MAX_IMAGES:
         raise InputError(f"{row.where}: this row has over {MAX_IMAGES} images, which is the limit.")
@@ -174,8 +237,11 @@ def with_images(
     elif any(TYPED_MARK in turn.text for turn in turns if turn.role != "assistant"):
         raise InputError(f"{row.where}: this row has both image parts and {TYPED_MARK} marks. Keep one kind.")
     slots = [image for turn in turns for image in turn.images]
-    if listed and len(listed) == len(slots):  # Parts often repeat the names of the columns' images.
-        values = iter(listed)
+    if set(slots) == set(range(len(listed))):  # Each part has the index of its image.
+        listed = [listed[index] for index in slots]
+    slots = [None if isinstance(slot, int) else slot for slot in slots]
+    if listed and len(listed) == len(slots):
+        values = iter([_one_of(slot, image, remark) for slot, image in zip(slots, listed, strict=True)])
     elif len(listed) == slots.count(None):
         rest = iter(listed)
         values = iter([next(rest) if slot is None else slot for slot in slots])
@@ -184,6 +250,18 @@ def with_images(
     return [
         turn._replace(images=tuple(ImageRef(next(values), row.file, settings) for _ in turn.images)) for turn in turns
     ]
+
+
+def _one_of(in_part: bytes | str | None, in_column: bytes | str, remark: Remark) -> bytes | str:
+    """Returns the image of a part that a column has a value for too. Often one of the two is only the other's name."""
+    if in_part is None or in_part == in_column or (_is_embedded(in_column) and not _is_embedded(in_part)):
+        return in_column
+    if _is_embedded(in_part) or not (isinstance(in_part, str) and isinstance(in_column, str)):
+        return in_part
+    if len({re.split(r"[/\\]", path)[-1] for path in (in_part, in_column)}) == 1:
+        return in_part if os.path.isabs(in_part) else max(in_part, in_column, key=len)
+    remark("a message and a column name different images, and the message's is used")
+    return in_part
 
 
 def with_own_images(turn: Turn, images: Sequence[bytes | str], where: str) -> Turn:
@@ -211,9 +289,13 @@ def _marked(turns: list[Turn], count: int, where: str) -> list[Turn]:
 def _check_unmarked(
     turns: Iterable[Turn], where: str, settings: ImageSettings, remark: Remark, *, has_column: bool
 ) -> None:
-    """Raises InputError if a row without images asks about one. A mark within a text may be the tag of SVG."""
-    texts = [turn.text.strip() for turn in turns if TYPED_MARK in turn.text and turn.role != "assistant"]
-    if any(has_column or text.startswith(TYPED_MARK) or text.endswith(TYPED_MARK) for text in texts):
+    """Raises InputError if a row without images asks about one. A mark among words may be a tag or a placeholder."""
+    asked = [turn.text.strip() for turn in turns if "<im" in turn.text and turn.role != "assistant"]
+    if any(map(_TAGGED_PATH.search, asked)):
+        fix = f"Put the path in a column `image`, and {TYPED_MARK} in its place. {settings.how_to_ignore}"
+        raise InputError(f"{where}: this row names an image between <img> tags. {fix}")
+    texts = [text for text in asked if TYPED_MARK in text]
+    if any(has_column or re.search(rf"\A{TYPED_MARK}|[^ ]{TYPED_MARK}\Z", text) for text in texts):
         marks = sum(text.count(TYPED_MARK) for text in texts)
         raise InputError(f"{_mismatch(where, marks, f'{TYPED_MARK} mark', 0)} {settings.how_to_ignore}")
     if texts:

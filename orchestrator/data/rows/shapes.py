@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.data.formats.row import MAX_COLUMNS, Row
 from orchestrator.data.rows.cells import is_blank, is_flag
-from orchestrator.data.rows.images import ImageSettings, image_columns
+from orchestrator.data.rows.images import ImageSettings, image_columns, set_aside
 from orchestrator.data.rows.multiple_choice import has_options
 from orchestrator.data.splits import split_of
 from orchestrator.messages.errors import InputError, did_you_mean
@@ -120,14 +120,18 @@ def shape_of(row: Row, source: DataSource, completion: str | None = None) -> Row
             f"{row.where}: this row has over {MAX_COLUMNS:,} columns, or their names have over {_MAX_NAMES_CHARS:,} "
             "characters, which is the limit."
         )
+    settings = ImageSettings.of(source)
+    # Beside a prompt of its own, `input` may hold the image.
+    inputs = _named_for("input", names) if len(_named_for("prompt", names)) > 1 and not source.prompt else ()
+    if not_text := set_aside(row, inputs, settings):
+        names = tuple(name for name in names if name not in not_text)
     blank = frozenset(name for name, value in row.fields.items() if is_blank(value))
-    thoughts = tuple(name for name in _named_for_reasoning(names) if _is_thought(row.fields[name], row.is_table))
+    thoughts = tuple(name for name in _named_for("reasoning", names) if _is_thought(row.fields[name], row.is_table))
     given = names, blank, thoughts, source.prompt, completion or source.completion, source.text, source.split
     try:
-        unused = _find_shape(*given).unused
+        unused = (*_find_shape(*given).unused, *not_text)
     except _NoShape as error:
         raise InputError(f"{row.where}: {error}") from None
-    settings = ImageSettings.of(source)
     return _with_image_columns(given, image_columns(row, unused, settings) if unused else (), settings)
 
 
@@ -168,8 +172,8 @@ def is_named_for_messages(column: str) -> bool:
 
 
 @lru_cache(maxsize=128)
-def _named_for_reasoning(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if _normalise(name) in COLUMN_NAMES["reasoning"])
+def _named_for(part: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(columns_for(part, names))
 
 
 def _is_thought(value: object, is_table: bool) -> bool:

@@ -27,6 +27,7 @@ class Turn(NamedTuple):
     # Later prompts lack `tagged_reasoning`, since an inference server keeps it apart from the text.
     omits_reasoning_later: bool = False
     # There is one of these for each `IMAGE_MARK` in the text. Once its row is parsed, each is an `ImageRef`.
+    # Before that it is the part's image, its index in the row's column, or None.
     images: tuple[Any, ...] = ()
 
     @property

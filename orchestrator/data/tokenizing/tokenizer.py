@@ -46,14 +46,17 @@ def load_tokenizer(recipe: Recipe) -> "ModelTokenizer":
     recipe_templates = recipe.data and recipe.data.chat_template
     added = recipe.data.add_tokens if recipe.data else ()
     max_pixels = recipe.data.max_image_pixels if recipe.data else None
-    images = find_image_processor(recipe.model or name, recipe.revision, max_pixels)
+    adapter = name if name == recipe.start.adapter else None
+    images = find_image_processor(recipe.model or name, recipe.revision, max_pixels, adapter)
     return ModelTokenizer(name, files, added, _templates_of(recipe_templates) if recipe_templates else None, images)
 
 
-def find_image_processor(model: str, revision: str | None, max_pixels: int | None) -> ImageProcessor | str:
+def find_image_processor(
+    model: str, revision: str | None, max_pixels: int | None, adapter: str | None = None
+) -> ImageProcessor | str:
     """Returns `ModelTokenizer.image_processor`. What is wrong with it matters only once a row has an image."""
     try:
-        return read_image_processor(model, revision, max_pixels)
+        return read_image_processor(model, revision, max_pixels, adapter)
     except OrchError as error:
         return str(error).rstrip(".")
 

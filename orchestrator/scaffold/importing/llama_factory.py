@@ -158,7 +158,7 @@ def _convert_source(
     if stage == "dpo":
         source |= {"completion": chosen, "rejected": rejected}
     for part in filter(columns.get, columns):
-        conversion.refuse(where, f"orch trains on no {part}.")
+        conversion.refuse(where, f"its column of {part} is not imported.")
     return {key: value for key, value in source.items() if value}
 
 

@@ -56,6 +56,7 @@ def test_least_privilege_a_request_cannot_name_a_file_or_a_url(images, tmp_path)
     [
         ({"type": "input_audio", "input_audio": {"data": "AAAA"}}, "no sound or video"),
         ({"type": "video_url", "video_url": {"url": "a.mp4"}}, "no sound or video"),
+        ({"images": ["AAAA"]}, "has the key `images`"),
         (image_part(data_url(b"no image")), "Image 1: an image is damaged"),
     ],
 )
