@@ -23,6 +23,7 @@ class TowerFamily(NamedTuple):
     fp32_rotary: bool = False  # Queries and keys are rotated in fp32.
     keeps_outputs: bool = False  # Every layer's output is held until the last has run.
     has_mask: bool = False  # Attention gets a mask with a value for each pair of an image's patches.
+    shares_mask: bool = False  # The mask has the model's precision, so the layers need no copies of it.
     frames: int = 1  # A patch holds its pixels this many times.
 
 
@@ -31,7 +32,7 @@ _FAMILIES = {
     **dict.fromkeys(("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN),
     "qwen2_5_vl": _QWEN._replace(gated=True, rms_norms=2),
     "gemma4": TowerFamily(gated=True, rms_norms=7, has_mask=True),
-    "mistral3": TowerFamily(gated=True, rms_norms=2, keeps_outputs=True, has_mask=True, fp32_rotary=True),
+    "mistral3": TowerFamily(gated=True, rms_norms=2, keeps_outputs=True, has_mask=True, shares_mask=True),
 }
 
 

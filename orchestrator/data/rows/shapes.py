@@ -121,9 +121,7 @@ def shape_of(row: Row, source: DataSource, completion: str | None = None) -> Row
             "characters, which is the limit."
         )
     settings = ImageSettings.of(source)
-    # Beside a prompt of its own, `input` may hold the image.
-    inputs = _named_for("input", names) if len(_named_for("prompt", names)) > 1 and not source.prompt else ()
-    if not_text := set_aside(row, inputs, settings):
+    if not_text := set_aside(row, () if source.prompt else _named_for("input", names), settings):
         names = tuple(name for name in names if name not in not_text)
     blank = frozenset(name for name, value in row.fields.items() if is_blank(value))
     thoughts = tuple(name for name in _named_for("reasoning", names) if _is_thought(row.fields[name], row.is_table))

@@ -58,7 +58,10 @@ class TowerMemory:
         recomputes = self.execution.activation_checkpointing
         per_layer = self.residual_bytes * tower.width if recomputes else self._kept_per_patch
         outside = self.value_bytes * (tower.patch_values * (not self.work.training.adapter) + 4 * tower.width)
-        masks = self._mask_bytes * (1 if recomputes else tower.layers) * self._patches / self._pass_patches
+        copies: float = 1 if recomputes else tower.layers
+        if tower.family.shares_mask:  # Only autocast copies it.
+            copies = self.residual_bytes / self.value_bytes + copies * (self.residual_bytes > self.value_bytes)
+        masks = self._mask_bytes * copies * self._patches / self._pass_patches
         return features + self._patches * (tower.layers * per_layer + outside) + masks
 
     @property
