@@ -25,6 +25,7 @@ from tests.policy import cases
 from tests.replay.test_simulate import write as write_traces
 from tests.support import orch_json
 from tests.tiny import write_tiny_model, write_tiny_recipe
+from tests.vision import write_rows, write_vision_model
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -112,9 +113,12 @@ def json_keys(folder):
     script.write_text(json.dumps({"command": SCRIPT, "sweep": {"parameters": {"env.A": ["1"]}}}))
     (folder / "prices.csv").write_text("provider,gpu,gpu_count,on_demand_usd_h\nlambda,H100,1,2\nlambda,T4,1,1\n")
     (folder / "asked.txt").write_text("What is 1 plus 1?\n")
+    write_rows(folder / "images", 4)
+    with_images = (f"--set=model={write_vision_model('qwen3_vl', folder / 'vl')}", "--set=data.path=images/rows.jsonl")
     for arguments in (
         ("doctor", tiny, *local),
         ("data", tiny),
+        ("data", tiny, *with_images),
         ("plan", ROOT / "recipes/llama7b_lora.yaml", "--prices", folder / "prices.csv", "--set", "train.steps=9"),
         ("launch", script, *local, *new),
         ("resume", "script", *new),
