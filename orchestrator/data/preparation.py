@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from orchestrator import __version__
 from orchestrator.data.hold_out import EvalRows
-from orchestrator.data.images.fetching import folder_version
+from orchestrator.data.images.folders import folder_version
 from orchestrator.data.measurement import measure_lengths
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.build import Progress, build

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from orchestrator.data.formats.row import Row
 from orchestrator.data.hold_out import eval_rows, eval_source
-from orchestrator.data.images.fetching import closed_bits_of_images
+from orchestrator.data.images.folders import closed_bits_of_images
 from orchestrator.data.images.loading import LoadedImage, image_file_name
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.reader import PackedSequence

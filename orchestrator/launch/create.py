@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from orchestrator.data import preparation
-from orchestrator.data.images.fetching import privacy_samples
+from orchestrator.data.images.folders import privacy_samples
 from orchestrator.launch.checks import check_name_is_free
 from orchestrator.launch.prepare import LaunchPlan
 from orchestrator.lineage.dependants import check_sources, mark_dependencies
@@ -46,8 +46,8 @@ def upload(launch_plan: LaunchPlan, *, is_new: bool = False) -> RunSpec:
         for kind, (folder, files) in launch_plan.folders.items():
             if kind == "eval":  # orch wrote this folder from the user's prompts, so it is as private as their file.
                 private = _as_private_as(store, [recipe.eval.path])
-                for image in files[1:2]:  # The images that follow the request were written as private as their sources.
-                    private = private.restricted(closed_bits_of_files(str(image)))
+                if images := files[1:]:  # They follow the request, and all have the mode that their sources allow.
+                    private = private.restricted(closed_bits_of_files(str(images[0])))
                 put_folder(private, prefixes[kind], folder, files)
             else:
                 put_folder(store, prefixes[kind], folder, files, keep_private=True)

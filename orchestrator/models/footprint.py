@@ -13,6 +13,7 @@ ZERO_MAX_LIVE_PARAMS = 5 * ZERO_BUCKET  # ZeRO-3 keeps at most this many paramet
 MOMENT_BLOCK = 256  # In 8-bit AdamW, this many moments share one fp32 scale.
 BNB_MAX_ELEMENTS = 2**31 - 1  # The kernels of bitsandbytes count a tensor's elements in 32 bits.
 PATCHES_PER_PASS = 8192  # A vision tower reads this many patches at once, or one larger image.
+IMAGES_AHEAD = 16  # A rank prepares at most this many images before they are needed.
 PATCHES_AHEAD = 2**17  # A rank prepares the pixels of about this many patches before they are needed.
 EXPORT_SHARD_BYTES = 4_000_000_000
 CHECKED_BYTES = 2_000_000_000  # An export's logits are checked with as many of its first layers as fit in this.

@@ -34,7 +34,7 @@ class Cost(NamedTuple):
 
 
 class UnfitImage(ValueError):
-    """The processor takes no image of this shape. The message completes a sentence about the image."""
+    """An image cannot be found, read or given to the model. The message completes a sentence about the image."""
 
 
 class ImageLayout(ABC):

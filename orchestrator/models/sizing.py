@@ -57,9 +57,8 @@ def read_architecture(config: Mapping[str, Any], source: str, tensors: Mapping[s
         * dimensions.find("hidden_size_per_layer_input")
         * dimensions.find("vocab_size_per_layer_input")
     )
-    if isinstance(
-        vision := config.get("vision_config"), Mapping
-    ):  # A config may leave out the sizes that its tower has by default.
+    # A config may leave out the sizes that its tower has by default.
+    if isinstance(vision := config.get("vision_config"), Mapping):
         config = {**config, "vision_config": {**support_of(config).tower, **vision}}
     model = Architecture(
         model_type=kind,

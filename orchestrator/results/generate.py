@@ -14,7 +14,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.images.fetching import closed_bits_of_images
+from orchestrator.data.images.folders import closed_bits_of_images
 from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared.reader import PackedData
 from orchestrator.data.rows.parse import Skipped

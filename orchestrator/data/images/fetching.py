@@ -1,39 +1,30 @@
-"""Get the bytes of an image that a row holds or names, and notice when the files that rows name have changed."""
+"""Get the bytes of an image that a row holds or names."""
 
 import base64
 import binascii
 import http.client
 import os
 import posixpath
-import re
-import stat
 import unicodedata
 import urllib.error
 import urllib.request
-from collections.abc import Iterable
-from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 import xxhash
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from orchestrator.data.formats import format_by_name
 from orchestrator.data.rows.images import ImageRef, is_base64_image
 from orchestrator.files.base import InputFile, Location
 from orchestrator.files.bucket import in_bucket
 from orchestrator.files.locations import open_location
-from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.messages.errors import InputError
 from orchestrator.models.images import UnfitImage
-from orchestrator.storage.permissions import closed_bits_of_files
 from orchestrator.system.cache import cache_dir, replacing
 
 MAX_FILE_BYTES = 200_000_000
 _TIMEOUT_S, _TRIES = 30, 3
 _TOO_LARGE = f"has over {MAX_FILE_BYTES:,} bytes, which is the limit"
-# These files often lie beside the images, and change while the images do not.
-_OTHER_FILE = re.compile(r"\..*|.*\.(ya?ml|py|ipynb|sh|log|html|toml)", re.IGNORECASE)
 
 
 def fetch(image: ImageRef) -> tuple[bytes, str]:
@@ -63,7 +54,8 @@ def find(image: ImageRef) -> tuple[bytes, str]:
     spellings = dict.fromkeys((path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)))
     for place in (place for spelling in spellings for place in _places(spelling, image)):
         if content := _read(place, image):
-            if other := next((one for one in tried if _is_held_out(image) and _differs(content, one, image)), None):
+            others = [one for one in tried if one != place] if _is_held_out(image) else []
+            if other := next((one for one in others if _read(one, image) not in (None, content)), None):
                 raise UnfitImage(f"may be {place} or {other}. Give the held-out rows absolute paths")
             return content, place
     raise UnfitImage(
@@ -75,10 +67,6 @@ def _is_held_out(image: ImageRef) -> bool:
     """Returns whether the row is from `eval_path`, for which the training rows' `image_folder` may not be meant."""
     settings = image.settings
     return bool(settings.folder and settings.eval_path and image.file.startswith(settings.eval_path))
-
-
-def _differs(content: bytes, place: str, image: ImageRef) -> bool:
-    return _read(place, image) not in (None, content)
 
 
 def _places(path: str, image: ImageRef) -> list[str]:
@@ -177,41 +165,3 @@ def download(url: str) -> bytes:
     if len(content) > MAX_FILE_BYTES:
         raise UnfitImage(_TOO_LARGE)
     return content
-
-
-def _may_be_image(name: str) -> bool:
-    return not ("/" in name or format_by_name(name) or _OTHER_FILE.fullmatch(name))
-
-
-def privacy_samples(folder: str) -> list[str]:
-    """Returns one of a local folder's images for each set of permissions that they have. A copy must keep to all."""
-    with suppress(OSError), os.scandir(folder) as entries:
-        images = (entry for entry in entries if _may_be_image(entry.name) and entry.is_file())
-        return list({(entry.stat().st_mode, entry.stat().st_gid): entry.path for entry in images}.values())
-    return []
-
-
-def closed_bits_of_images(folders: Iterable[str]) -> int:
-    """Returns the permission bits that a copy of these folders' images must not have."""
-    bits = 0
-    for folder in filter(os.path.isabs, folders):
-        bits |= stat.S_IRWXO * (not os.stat(folder).st_mode & stat.S_IXOTH)
-        for file in privacy_samples(folder):
-            bits |= closed_bits_of_files(file)
-    return bits
-
-
-def folder_version(folder: str) -> str:
-    """Returns a value that changes whenever an image in the folder does, without reading the images."""
-
-    try:
-        if in_bucket(folder):
-            return str(open_location(folder, None, "dataset").pin(lambda names: list(filter(_may_be_image, names))))
-        total = 0
-        with os.scandir(Path(folder)) as entries:
-            for entry in (entry for entry in entries if _may_be_image(entry.name) and entry.is_file()):
-                facts = entry.name, (status := entry.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns
-                total ^= xxhash.xxh3_128_intdigest(ascii(facts).encode())
-        return f"{total:x}"
-    except (OSError, OrchError):
-        return "unreadable"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from orchestrator.data.images.fetching import fetch
+from orchestrator.data.prepared.shards import digest
 from orchestrator.data.rows.images import ImageRef
 from orchestrator.messages.errors import InputError
 from orchestrator.models.images import ImageLayout, Size, UnfitImage
@@ -24,7 +25,7 @@ class LoadedImage(NamedTuple):
     @property
     def file_name(self) -> str:
         """The name under which the image lies beside the prompts that show it."""
-        return image_file_name(xxhash.xxh3_128_hexdigest(self.content))
+        return image_file_name(digest(self.content))
 
 
 def image_file_name(content_hash: str) -> str:

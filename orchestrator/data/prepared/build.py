@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.hold_out import HoldOut
-from orchestrator.data.images.fetching import folder_version
+from orchestrator.data.images.folders import folder_version
 from orchestrator.data.images.loading import LoadedImage
 from orchestrator.data.prepared import shards
 from orchestrator.data.prepared.image_packs import PackWriter

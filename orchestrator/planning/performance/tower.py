@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.models.footprint import PATCHES_AHEAD, PATCHES_PER_PASS
+from orchestrator.models.footprint import IMAGES_AHEAD, PATCHES_AHEAD, PATCHES_PER_PASS
 from orchestrator.models.tower import Tower
 from orchestrator.planning.performance.workload import ImageWork, Workload
 from orchestrator.runs.parallel_layout import ParallelLayout
@@ -116,7 +116,7 @@ def host_pixel_bytes(work: Workload) -> float:
     if not (images := work.images):
         return 0
     # The processor works on a copy in fp64.
-    return 4 * _PIXEL_BYTES * images.tower.patch_values * min(PATCHES_AHEAD, 16 * images.counts.most_patches)
+    return 4 * _PIXEL_BYTES * images.tower.patch_values * min(PATCHES_AHEAD, IMAGES_AHEAD * images.counts.most_patches)
 
 
 def tower_flops(work: Workload, execution: ExecutionConfig) -> tuple[float, float]:

@@ -6,11 +6,9 @@ from concurrent.futures import Future
 from itertools import islice
 
 from orchestrator.data.prepared.shards import StoredImage
-from orchestrator.models.footprint import PATCHES_AHEAD
+from orchestrator.models.footprint import IMAGES_AHEAD, PATCHES_AHEAD
 from orchestrator.system.threads import in_background
 from trainers.train.images.pixels import Pixels, TowerInputs
-
-_IMAGES_AHEAD = 16
 
 
 class ImageLoader:
@@ -28,7 +26,7 @@ class ImageLoader:
         """Starts work on the first few of these images, each of which must be asked for later."""
         patches = 0
         with self._lock:
-            for image in islice(images, _IMAGES_AHEAD):
+            for image in islice(images, IMAGES_AHEAD):
                 if image not in self._started:
                     self._started[image] = in_background(self._load, image)
                 if (patches := patches + self._pixels.layout.cost(image.size).patches) > PATCHES_AHEAD:

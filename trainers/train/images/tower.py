@@ -4,7 +4,6 @@ A frozen tower is a model of its own, which no engine knows of. So it is never s
 or none, need not wait for each other. A tower that learns stays in the trained model.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from PIL import Image
 
+from orchestrator.data.images.decoding import as_png
 from orchestrator.data.prepared.shards import StoredImage
 from orchestrator.messages.errors import OrchError
 from orchestrator.models.footprint import PATCHES_PER_PASS
@@ -156,8 +156,7 @@ class VisionTower:
         return int(most) - passes
 
     def _blank(self) -> TowerInputs:
-        Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
-        return self.pixels.of([file.getvalue()])
+        return self.pixels.of([as_png(Image.new("RGB", (64, 64), "white"))])
 
     def _run(self, inputs: Sequence[TowerInputs], device: torch.device) -> torch.Tensor:
         with ExitStack() as modes:

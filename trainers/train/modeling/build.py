@@ -158,10 +158,10 @@ def stored_buffers(model: NextTokenLoss) -> dict[str, torch.Tensor]:
     if hasattr(model.lm, "peft_config"):
         return {}
     stored_names, is_tower = model.lm.state_dict().keys(), tower_predicate(model.lm)
-    # This has True if the vision tower is frozen, and False if another tower is.
-    frozen = {is_vision(name) for name, p in model.lm.named_parameters() if is_tower(name) and not p.requires_grad}
+    frozen = [name for name, p in model.lm.named_parameters() if is_tower(name) and not p.requires_grad]
+    vision_is_frozen = any(map(is_vision, frozen))
     return {
         name: buffer
         for name, buffer in model.lm.named_buffers()
-        if name in stored_names and not (is_tower(name) and (True in frozen or is_vision(name) in frozen))
+        if name in stored_names and not (is_tower(name) and (vision_is_frozen if is_vision(name) else frozen))
     }
