@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Print the path of a Python that has the pinned REQUIREMENTS, making one in FOLDER if the machine has none.
-# Usage: [needs_compiler=1] [kernels=FILE] install.sh REQUIREMENTS FOLDER [RANGES]
+# Usage: [needs_compiler=1] [kernels=FILE] [gpu=GPU] install.sh REQUIREMENTS FOLDER [RANGES]
 # If the file RANGES exists, its version ranges are installed instead, at the pinned versions where possible.
+# Where the GPUs are on another computer, `gpu` describes them: `amd`, or NVIDIA's "CAPABILITY, DRIVER".
 # The packages in `kernels` only make a GPU faster, so the job goes on if they or a compiler cannot be installed.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -44,11 +45,11 @@ install_pins() { install --constraint "$here/constraints.txt" --requirement "$1"
 nvidia= build=()
 if grep -q '^torch==' "$requirements"; then
     # On the user's own host, where ORCH_GUEST is set, the job's GPU may not be the first.
-    nvidia=$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader \
-        ${ORCH_GUEST:+-i "${CUDA_VISIBLE_DEVICES%%,*}"} 2>/dev/null || true)
+    nvidia=${gpu:-$(timeout 60 nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader \
+        ${ORCH_GUEST:+${CUDA_VISIBLE_DEVICES:+-i "${CUDA_VISIBLE_DEVICES%%,*}"}} 2>/dev/null || true)}
     [[ $nvidia =~ ^[0-9]+\.[0-9],\ [0-9] ]] || nvidia=
     # /dev/kfd is the device of AMD's GPU driver.
-    if [ -z "$nvidia" ] && [ -e /dev/kfd ]; then build=(--torch-backend rocm7.2); fi
+    if [ -z "$nvidia" ] && [[ -e /dev/kfd || ${gpu:-} = amd ]]; then build=(--torch-backend rocm7.2); fi
 fi
 if ! [ -f "${kernels:-}" ] || [ -z "$nvidia${build[*]}" ]; then kernels=; fi
 wants_compiler=${needs_compiler:-}$kernels
