@@ -1,4 +1,4 @@
-"""Makes a tiny model's steps last as long as a real model's, in a run's first attempts on spot or an own host."""
+"""Makes a tiny model's steps last as long as a real model's, in a run's first attempts on spot or its own machines."""
 
 _CODE = """
 import sys
@@ -11,7 +11,7 @@ if "trainers.train" in sys.orig_argv:
     def _slowly(link, control=FileLink.control):
         attempt = link.assignment().attempt
         offer = attempt.candidate.offer
-        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * bool(offer.spot or offer.allocation))
+        time.sleep({pauses_s}.get(int(attempt.id[:6]), 0) * bool(offer.spot or offer.capabilities.shared))
         return control(link)
 
     FileLink.control = _slowly

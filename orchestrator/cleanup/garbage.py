@@ -18,7 +18,7 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.messages.units import utc_time
 from orchestrator.providers.base import Provider
 from orchestrator.providers.registry import Providers
-from orchestrator.runs import lease
+from orchestrator.runs import lease, requeue
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records.layout import SweepKeys
@@ -33,7 +33,7 @@ from orchestrator.supervisor.orphans import Census, find_orphans, release_orphan
 
 _HEARTBEATS_AWAITED = 3
 _TAKEOVER_S = 900.0  # A detached supervisor takes the run's lease within this time of its machine's start.
-_PRESENT = (Presence.WORKING, Presence.UNREACHABLE)
+_PRESENT = (Presence.WORKING, Presence.UNREACHABLE, Presence.QUEUED)
 
 
 @dataclass
@@ -142,7 +142,7 @@ def _why_machines_stay(store: Store, status: Status) -> str | None:
         until = f" until {utc_time(kept_until)}" if math.isfinite(kept_until) else ""
         return f"{run} was asked to keep its machine{until}. `orch cancel {run}` releases it."
     if _is_worker_alive(store, status):
-        return f"{run} seems to be training with no supervisor: `orch resume {run}` or `orch cancel {run}`."
+        return f"{run} seems to be going on with no supervisor: `orch resume {run}` or `orch cancel {run}`."
     store_prefixes = (*own_prefixes(store), address_prefix(store))
     for machine in state.live_machines:
         if state.verdict or machine.is_ending:
@@ -189,7 +189,11 @@ def _is_worker_alive(store: Store, status: Status) -> bool:
     if (active := status.state.active) is None:
         return False
     machine = status.state.machine(active.machine)
-    if _probe(machine) not in _PRESENT or (active.heartbeat and active.heartbeat.outcome):
+    if _probe(machine) not in _PRESENT:
+        return False
+    if machine.offer.capabilities.queued:  # Its job is waiting, working, or between two allocations.
+        return requeue.goes_on(active.heartbeat)
+    if active.heartbeat and active.heartbeat.outcome:
         return False
     if active.heartbeat:  # If the worker is cut off or hangs, the machine's own watchdog ends it.
         return True

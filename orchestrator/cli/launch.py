@@ -107,6 +107,8 @@ def _confirm_launch(launch_plan: "LaunchPlan", detach: bool, yes: bool) -> None:
         return
     if not all(candidate.offer.capabilities.remote for candidate in spec.candidates):
         output.say("It starts on this computer, which must stay on, and rents only if it cannot run here.")
+    elif any(candidate.offer.capabilities.queued for candidate in spec.candidates):
+        output.say("At your cluster the run goes on by itself. This computer must be on to move it anywhere else.")
     elif spec.needs_this_computer:
         output.say("Only this computer can reach your hosts, so it must stay on to move the run if one is lost.")
     elif detach:

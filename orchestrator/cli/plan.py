@@ -177,7 +177,7 @@ def _row(role: str, estimate: "Estimate", plan: "Plan") -> tuple[str, ...]:
     return (
         role,
         f"{f'{offer.nodes}x' if offer.nodes > 1 else ''}{offer.gpu_count}x {offer.gpu:.15}",
-        (region if offer.capabilities.shared else "/".join(filter(None, (offer.provider, region))))[:40],
+        (region if offer.allocation else "/".join(filter(None, (offer.provider, region))))[:40],
         "your own" if offer.capabilities.owned else offer.market,
         f"{offer.usd_per_hour:,.2f}",
         speed,

@@ -11,7 +11,6 @@ from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.locate import find_store
 from orchestrator.runs.people import current_user
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.records.machines import MachinePhase
 from orchestrator.runs.records.state import Attempt
 from orchestrator.runs.repeat import how_to_train_on
 from orchestrator.runs.status import Status
@@ -55,14 +54,21 @@ def activity(status: Status) -> str:
         if heartbeat and status.at - heartbeat.at > _SILENT_S
         else ""
     )
-    standby = f"; preparing {state.standby.candidate.offer}" if state.standby else ""
+    standby = (
+        f"; {'waiting for' if state.standby.is_queued else 'preparing'} {state.standby.candidate.offer}"
+        if state.standby
+        else ""
+    )
+    if state.active.is_queued:
+        reason = f": {status.queue_reason.rstrip('.')}" if status.queue_reason else ""
+        waited = duration(max(0.0, status.at - state.active.started_at))
+        return f"waiting {waited} for {state.active.candidate.offer}{reason}{standby}"
     return f"{_attempt_activity(status, state.active)} on {state.active.candidate.offer}{silence}{standby}"
 
 
 def _attempt_activity(status: Status, attempt: Attempt) -> str:
     if attempt.heartbeat is None:
-        is_queued = status.state.machine(attempt.machine).phase is MachinePhase.QUEUED
-        return "waiting in the queue" if is_queued else "setting up"
+        return "setting up"
     # A worker reports the phase "training" while any job runs.
     return status.spec.job.activity if attempt.heartbeat.phase == "training" else attempt.heartbeat.phase
 
@@ -80,7 +86,7 @@ def show_status(store: Store, status: Status) -> None:
     parts += [f"checkpoint at step {status.checkpoint_step:,}"] if status.checkpoint_step else []
     parts += [f"ETA {duration(status.eta_s)}"] if status.eta_s and status.supervised else []
     style = {"succeeded": "bold green", "failed": "bold red"}.get(state.state, "bold")
-    output.show(f"{state.run}: {state.state}" + ("" if state.finished else f" ({activity(status)})"), style)
+    output.show(f"{state.run}: {status.shown_state}" + ("" if state.finished else f" ({activity(status)})"), style)
     output.show(", ".join([*parts, f"spent {usd_of_budget(status.spent_usd, status.spec.budget_usd)}"]))
     if any(act.by != current_user() for act in status.acts):
         acts = [*status.acts[:1], *status.acts[1:][-_USER_ACTIONS_SHOWN:]]

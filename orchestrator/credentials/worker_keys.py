@@ -135,7 +135,9 @@ class WorkerKeys:
 
 def _mint_for_run(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> Keys:
     """Mints keys that outlast the run if the service allows, with a margin for a wrong estimate and for preemptions."""
-    return mint(bucket, scope, max(_MIN_LIFETIME_S, 2 * _planned_hours(spec) * 3600))
+    # Nobody knows how long a job will wait in a cluster's queue.
+    may_wait = any(candidate.offer.capabilities.queued for candidate in spec.candidates)
+    return mint(bucket, scope, math.inf if may_wait else max(_MIN_LIFETIME_S, 2 * _planned_hours(spec) * 3600))
 
 
 def _lifetime_s(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> float:

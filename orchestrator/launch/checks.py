@@ -31,11 +31,12 @@ from orchestrator.runs.journal import is_run
 from orchestrator.runs.locate import DEFAULT_STORE, store_url
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.spec import RunSpec
+from orchestrator.storage.access import as_bucket
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 from orchestrator.storage.probe import probe
 from orchestrator.supervisor import webhook
-from orchestrator.system.cache import cache_dir
+from orchestrator.system.cache import cache_dir, nearest_existing
 from orchestrator.system.threads import in_background
 
 TIMEOUT_S = 180.0  # GCP's first check takes a minute, and a new IAM role may take as long to work.
@@ -142,7 +143,7 @@ def check_key_outlasts_script(store: Store, spec: RunSpec, *, detach: bool) -> N
     """
     is_renewed_elsewhere = detach and not spec.needs_this_computer
     # A bench trial has no work to lose.
-    if not spec.job.runs_users_script or is_renewed_elsewhere or spec.is_bench_trial:
+    if not spec.job.runs_users_script or is_renewed_elsewhere or spec.is_bench_trial or not as_bucket(store):
         return
     from orchestrator.credentials.worker_keys import short_lifetime_s  # boto3 is slow to import.
 
@@ -195,10 +196,11 @@ def _check_providers(setup: _Setup) -> CheckResults:
     yield from (("warning", fix) for fix in fixes)
     for provider in setup.providers if setup.purpose == "doctor" else ():
         yield from _check_rights(provider, ready)
-    if setup.recipe and setup.recipe.compute.hosts and "CUDA_VISIBLE_DEVICES" in setup.recipe.env:
+    is_guest = any(provider.capabilities.shared for provider in setup.providers)
+    if setup.recipe and is_guest and "CUDA_VISIBLE_DEVICES" in setup.recipe.env:
         raise InputError(
-            "`env` sets CUDA_VISIBLE_DEVICES, so on a host the job could take another run's GPU. "
-            "Give the host its `devices` instead, like {address: me@box, devices: [0]}."
+            "`env` sets CUDA_VISIBLE_DEVICES, so the job could take another run's GPU. A cluster sets it itself. "
+            "Give a host its `devices` instead, like {address: me@box, devices: [0]}."
         )
 
 
@@ -211,13 +213,10 @@ def _check_store(setup: _Setup) -> CheckResults:
         yield "ok", f"{store.url} can be written, listed, read and cleaned."
         if setup.remote and setup.purpose == "doctor":  # A launch learns the same while it plans.
             yield from _check_machine_keys(store)
-    elif setup.remote:
-        raise OrchError(
-            "Other machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For R2, GCS or B2 also set ORCH_STORE_ENDPOINT."
-        )
     else:  # A folder is not probed, since the probe would create it.
-        nearest = next(folder for folder in (Path(store.url), *Path(store.url).parents) if folder.exists())
+        nearest = nearest_existing(Path(store.url))
+        for provider in (provider for provider in setup.providers if provider.capabilities.remote):
+            provider.check_folder_store(Path(store.url))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise OrchError(f"{nearest} is not a folder that you can write in. Name another with --store.")
         yield _check_free_space(store.url, nearest, "--store")
@@ -367,6 +366,7 @@ def _missing_tools(need: RequiredSoftware) -> Sequence[OrchError]:
         errors.append(error)
     if missing := [program for program in need.programs if not shutil.which(program)]:
         how = "`sudo apt install openssh-client rsync` or `brew install rsync`; on Windows, use WSL"
+        how = "your package manager" if "kubectl" in missing else how
         errors.append(OrchError(f"{need.purpose} needs {' and '.join(missing)}. Install with {how}."))
     return errors
 

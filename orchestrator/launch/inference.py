@@ -25,12 +25,13 @@ from orchestrator.models.footprint import LEAST_CONVERSATIONS, VLLM_GPU_SHARE, V
 from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.providers.registry import capabilities_of, with_provider
+from orchestrator.providers.registry import Providers, capabilities_of, compute_without_hosts, with_provider
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.secrets import is_withheld, with_secrets, withhold
 from orchestrator.runs.jobs.base import Job, SourceResult
+from orchestrator.runs.jobs.inference import ServeJob
 from orchestrator.runs.journal import load_state
 from orchestrator.runs.records.offers import HOST, LOCAL
 from orchestrator.storage.base import Store
@@ -90,10 +91,12 @@ def plan_inference(
         "providers": source_compute.providers,
         "regions": source_compute.regions,
         "hosts": source_compute.hosts,
+        "slurm": source_compute.slurm,
+        "kubernetes": source_compute.kubernetes,
     }
     if request.job.cpu_work:  # Such a job is planned only if this computer cannot do it, and it needs no host's GPUs.
-        rented = tuple(name for name in source_compute.providers if name not in (LOCAL, HOST))
-        placement |= {"providers": rented, "hosts": ()}
+        rented = tuple(name for name in compute_without_hosts(source_compute).providers if name != LOCAL)
+        placement = {"providers": rented, "regions": source_compute.regions}
     elif spec.local:
         placement["providers"] = (LOCAL,)
     arguments = {"store": store.url, "run": spec.name, "step": result.step, **request.arguments}
@@ -105,7 +108,8 @@ def plan_inference(
     )
     if _is_remote(recipe):
         location = _architecture_location(store, result)
-        if Path(base := base_location(store, spec) if request.needs_base else location).is_absolute():
+        base = Path(base_location(store, spec) if request.needs_base else location)
+        if base.is_absolute() and not base.is_relative_to(store.url):
             raise InputError(f"{spec.name} needs {base}, which a rented machine cannot read. Add --provider local.")
         is_for_tasks = request.needs_base and HUB_TOKEN in spec.recipe.secrets  # A benchmark's data may be gated.
         recipe = _with_hub_token(recipe, lambda: is_for_tasks or _needs_token(result, request))
@@ -145,7 +149,17 @@ def _recipe(
     recipe = override(recipe.changed("compute", hours=request.hours, **market, **placement), sets)
     if recipe.compute.hosts and recipe.compute.providers == placement.get("providers") == (LOCAL,):
         recipe = with_provider(recipe, HOST)  # A user who names a host does not mean this computer.
-    return with_provider(recipe, options.provider)
+    recipe = with_provider(recipe, options.provider)
+    return _where_a_server_is_reached(recipe) if isinstance(request.job, ServeJob) else recipe
+
+
+def _where_a_server_is_reached(recipe: Recipe) -> Recipe:
+    """Returns the recipe without the providers whose machines this computer has no tunnel to."""
+    names = recipe.compute.providers
+    reached = tuple(name for name in names if Providers().named(name).terms(name).tunnels)
+    if names and not reached:
+        raise InputError(f"A server at {names[0]} could not be reached from here. Name another place with --provider.")
+    return recipe.changed("compute", providers=reached, slurm=None)
 
 
 def _is_remote(recipe: Recipe) -> bool:

@@ -41,7 +41,7 @@ from orchestrator.runs.records.identity import write_spec
 from orchestrator.runs.records.layout import RunKeys
 from orchestrator.runs.records.messages import find_cancel
 from orchestrator.runs.records.migrations import with_former_defaults
-from orchestrator.runs.records.offers import LOCAL
+from orchestrator.runs.records.offers import KUBERNETES, LOCAL, SLURM
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Event, RunState, UserAction
 from orchestrator.runs.records.training_inputs import DerivedSetting
@@ -253,7 +253,8 @@ def _replan_and_upload(
         model_digest=spec.model_digest or (None if "model" in spec.uploads else digest_of_model_in_place(recipe)),
         threads=spec.threads or local_threads(recipe),
     )
-    host_notes = [note for note in new_plan.notes if any(host.address in note for host in recipe.compute.hosts)]
+    own_places = [*(host.address for host in recipe.compute.hosts), SLURM, KUBERNETES]
+    host_notes = [note for note in new_plan.notes if any(place in note for place in own_places)]
     warnings = [warning(text) for text in dict.fromkeys([*new_plan.warnings, *host_notes])]
     return upload(LaunchPlan(new_spec, store, folders=uploads.folders)), warnings
 

@@ -179,6 +179,7 @@ def _choose(result: Plan, surveyed: Survey, to_rent: bool, now: float) -> Plan:
     weighs_time = result.optimize == "cost" and candidates[0].total_usd() <= (recipe.limits.budget_usd or math.inf)
     candidates = prefer_faster(candidates) if weighs_time else candidates
     ranked = [estimate_of[id(candidate)] for candidate in candidates]
+    notes += advice.about_the_queue(recipe, candidates)
     fallbacks = _best_and_fallbacks(candidates, [estimate.candidate for estimate in surveyed.estimates])
     return replace(
         result,
@@ -303,7 +304,8 @@ def _nothing_fits(job: JobProfile, market: Market, surveyed: Survey) -> NothingF
     wanted = ", ".join(job.recipe.compute.gpus)
     if surveyed.unfit_hosts and not market.listings:
         unfit = (f"{address}: {why}." for address, why in surveyed.unfit_hosts.items())
-        lines = ["The job fits none of compute.hosts, and no cloud is on offer.", *unfit]
+        own = "none of compute.hosts" if job.recipe.compute.hosts else "nothing in your cluster"
+        lines = [f"The job fits {own}, and no cloud is on offer.", *unfit]
     elif surveyed.rejected:
         lines = [f"The job fits no machine in {market.source}{f' among {wanted}' if wanted else ''}."]
         nearest = min(surveyed.rejected, key=lambda rejection: rejection.needed_ratio)

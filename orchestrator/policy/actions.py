@@ -6,7 +6,7 @@ from orchestrator.messages.notices import NoticeKind
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import StopReason
 from orchestrator.runs.records.offers import Candidate
-from orchestrator.runs.records.state import Ending, Verdict
+from orchestrator.runs.records.state import Attempt, Ending, Verdict
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,13 @@ class Launch:
 @dataclass(frozen=True)
 class PromoteStandby:
     """Promote the standby to be the active attempt."""
+
+
+@dataclass(frozen=True)
+class Requeue:
+    """Begin the attempt that follows this one in the same job at a cluster."""
+
+    after: Attempt
 
 
 @dataclass(frozen=True)
@@ -96,4 +103,17 @@ class Finish:
     """Make the verdict the run's state, since nothing is left running."""
 
 
-Action = Wait | Launch | PromoteStandby | Probe | Stop | SetAllowance | CutAllowance | End | Release | Conclude | Finish
+Action = (
+    Wait
+    | Launch
+    | PromoteStandby
+    | Requeue
+    | Probe
+    | Stop
+    | SetAllowance
+    | CutAllowance
+    | End
+    | Release
+    | Conclude
+    | Finish
+)

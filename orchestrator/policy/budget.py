@@ -76,7 +76,9 @@ def _unreserved_usd(observation: Observation, budget_usd: float, excluded: Machi
             free_usd += paid_usd
         elif machine.may_exist:
             rate = max_usd_per_hour(machine.offer, machine)
-            reserved_usd = ((machine.expires_at or now) - now) / 3600 * rate
+            reserved_usd = (
+                (machine.expires_at - machine.allowance_time(now)) / 3600 * rate if machine.expires_at else 0.0
+            )
             free_usd -= max(0.0, reserved_usd - paid_usd) + _teardown_usd(rate, budget_usd)
     return free_usd
 

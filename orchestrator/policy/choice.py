@@ -1,6 +1,6 @@
 """Chooses the next machine, decides that none can be had, and decides whether a running attempt should move."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -62,10 +62,15 @@ def lost_spot_machine(attempt: Attempt) -> bool:
     return attempt.candidate.offer.spot and attempt.ended in ("preempted", "launch_failed")
 
 
-def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait | Conclude:
-    """Returns the next launch, a wait for capacity, or the run's end. An `idle` machine is reused if it will do."""
+def next_launch(
+    observation: Observation, idle: Machine | None, only: Callable[[Candidate], bool] | None = None
+) -> Launch | Wait | Conclude:
+    """Returns the next launch, a wait for capacity, or the run's end. An `idle` machine is reused if it will do.
+
+    If `only` is given, the other candidates are left out.
+    """
     state = observation.state
-    candidates = _possible_candidates(observation)
+    candidates = list(filter(only, _possible_candidates(observation)))
     if not candidates:
         return Conclude("failed", _why_impossible(observation))
     remaining = observation.remaining(state.checkpoint_step)
@@ -84,7 +89,7 @@ def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait
 
 
 def _launch_best(observation: Observation, candidates: list[Candidate], remaining: float) -> Launch | Wait | Conclude:
-    spec, since = observation.spec, _searching_since(observation)
+    spec, since = observation.spec, searching_since(observation)
     refused_at = _refused_at(observation, since)
     wait_s = spec.recipe.limits.capacity_wait_hours * 3600
     give_up_at = max(since + wait_s, spec.deadline_at or 0)
@@ -163,17 +168,24 @@ def reconsider(observation: Observation, attempt: Attempt) -> Stop | Wait:
 def _reconsider_own_host(observation: Observation, attempt: Attempt) -> Stop | Wait:
     if observation.spec.deadline_at is None:
         return Wait()
-    remaining, refused_keys = observation.remaining(attempt.step), _recently_refused_keys(observation)
+    remaining = observation.remaining(attempt.step)
     current = attempt.candidate.replace(
         work_hours=carry_over.measured_hours(observation.spec, attempt) or attempt.candidate.work_hours
     )
     unspent_usd = budget.unspent_usd(observation)
     others = [
         candidate
-        for candidate in _possible_candidates(observation)
-        if candidate.offer.key not in refused_keys and candidate.total_usd(remaining) <= unspent_usd
+        for candidate in preferred_candidates(observation, remaining, skip_refused=True)
+        if candidate.total_usd(remaining) <= unspent_usd
     ]
-    return own_hosts.stay_or_leave(observation, attempt, current, _sort_by_preference(observation, others, remaining))
+    return own_hosts.stay_or_leave(observation, attempt, current, others)
+
+
+def preferred_candidates(observation: Observation, remaining: float, *, skip_refused: bool = False) -> list[Candidate]:
+    """Returns the candidates that are still possible, best first, whatever is left of the budget."""
+    refused_keys = _recently_refused_keys(observation) if skip_refused else ()
+    possible = [candidate for candidate in _possible_candidates(observation) if candidate.offer.key not in refused_keys]
+    return _sort_by_preference(observation, possible, remaining)
 
 
 def _reconsider_for_deadline(observation: Observation, attempt: Attempt) -> Stop | Wait:
@@ -265,14 +277,14 @@ def _affordable_candidates(
     """
     if observation.spec.recipe.train.has_auto_steps:
         can_start = [candidate for candidate in candidates if _can_start(observation, candidate)] or list(candidates)
-        return auto_steps.productive(observation, can_start, remaining, observation.now - _searching_since(observation))
+        return auto_steps.productive(observation, can_start, remaining, observation.now - searching_since(observation))
     cheapest_usd = min((market.cost_usd(candidate, remaining) for candidate in candidates), default=0.0)
     unspent_usd = budget.unspent_usd(observation)
     limit_usd = unspent_usd if cheapest_usd <= unspent_usd else 1.25 * cheapest_usd
     return [candidate for candidate in candidates if market.cost_usd(candidate, remaining) <= limit_usd]
 
 
-def _searching_since(observation: Observation) -> float:
+def searching_since(observation: Observation) -> float:
     """Returns when the present search for a machine began. It begins anew after the supervisor has been asleep."""
     state = observation.state
     since = max(
@@ -327,9 +339,10 @@ def _sort_by_preference(observation: Observation, candidates: Sequence[Candidate
         return candidate.offer.spot and candidate.offer.place in preempted_places
 
     def score(candidate: Candidate) -> tuple[float, float, float]:
-        value = market.cost_usd(candidate, remaining) if spec.optimize == "cost" else candidate.hours(remaining)
+        hours = candidate.hours_with_wait(remaining)
+        value = market.cost_usd(candidate, remaining) if spec.optimize == "cost" else hours
         penalty = _BURST_PENALTY if is_in_burst(candidate) else 1.0
-        return shortfall(candidate), value * penalty, 0.0 if value else candidate.hours(remaining)
+        return shortfall(candidate), value * penalty, 0.0 if value else hours
 
     ordered = sorted(candidates, key=score)
     sound = [candidate for candidate in ordered if not (shortfall(candidate) or is_in_burst(candidate))]

@@ -20,7 +20,7 @@ own rules, such as early stopping, are in `trainers/` and arrive here as the out
 import math
 
 from orchestrator.messages.units import utc_time
-from orchestrator.policy import budget, choice, handover, health
+from orchestrator.policy import budget, choice, handover, health, queues
 from orchestrator.policy.actions import Action, Conclude, End, Finish, Release, SetAllowance, Stop, Wait
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Machine, MachinePhase
@@ -46,6 +46,8 @@ def decide(observation: Observation) -> Action:
             if conclusion
             else handover.promote_or_give_up(observation, state.standby)
         )
+    if (requeue := queues.requeue_action(observation)) and not _conclusion(observation):
+        return requeue
     idle, kept = _idle_machine(observation), _kept_machine(observation)
     if cleanup := _release_or_extend(observation, idle or kept):
         return cleanup
@@ -63,7 +65,7 @@ def decide(observation: Observation) -> Action:
         return Wait() if others else Finish()
     if conclusion := _conclusion(observation):
         return conclusion
-    action = choice.next_launch(observation, idle)
+    action = queues.next_launch(observation, idle)
     return Release(idle) if idle and getattr(action, "on", None) != idle else action
 
 
@@ -107,6 +109,8 @@ def _idle_machine(observation: Observation) -> Machine | None:
         outcome = attempt.heartbeat.outcome if attempt and attempt.heartbeat else None
         if machine.role != "worker" or machine.phase is not MachinePhase.RUNNING:
             continue
+        if machine.offer.capabilities.queued:  # An allocation ends with its job.
+            continue
         if attempt and attempt.heartbeat and attempt.heartbeat.stays_until:
             continue
         if (attempt and attempt.standby) or (
@@ -139,6 +143,8 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
     standby = observation.state.standby
     if standby and (handover_action := handover.advance_handover(observation, attempt, standby)):
         return handover_action
+    if attempt.is_queued:
+        return queues.wait_or_leave(observation, attempt)
     if observation.liveness.stop:
         return Wait()
     if observation.cancel:
@@ -149,6 +155,8 @@ def _next_for_active_attempt(observation: Observation, attempt: Attempt) -> Acti
         return End("moved", move.why)
     if standby and move and move.to and standby.candidate.offer.spot and not move.to.offer.spot:
         return End("cancelled", "Spot will no longer do.", standby=True)
+    if standby and standby.is_queued and move:
+        return End("cancelled", "The run cannot wait for it.", standby=True)
     if working and not standby and (handover_action := handover.begin_handover(observation, attempt, move)):
         return handover_action
     allowance_s = budget.worker_allowance_s(observation, attempt.candidate, attempt.step, machine)
@@ -174,7 +182,7 @@ def _conclusion(observation: Observation) -> Conclude | None:
         )
         return Conclude("succeeded", f"Finished at step {last.step:,}.{best_note}" if last.step else "Finished.")
     if observation.cancel or (last and last.ended == "cancelled"):
-        return Conclude("cancelled", "Cancelled.")
+        return Conclude("cancelled", (last and not observation.cancel and last.message) or "Cancelled.")
     if last and last.ended in ("failed", "store_failed") and not _another_machine_may_help(observation):
         return Conclude("failed", last.message)
     no_progress = choice.attempts_without_progress(observation)

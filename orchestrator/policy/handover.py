@@ -7,7 +7,7 @@ checkpoints have one writer at a time.
 from dataclasses import replace
 
 from orchestrator.messages.units import duration
-from orchestrator.policy import budget, choice, health
+from orchestrator.policy import budget, choice, health, queues
 from orchestrator.policy.actions import Action, CutAllowance, End, Launch, PromoteStandby, Stop, Wait
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.billing import ledger
@@ -38,15 +38,19 @@ def begin_handover(observation: Observation, attempt: Attempt, move: Stop | None
     heartbeat, candidate = attempt.heartbeat, None
     if not heartbeat:
         return move
+    if heartbeat.notice_at and queues.is_queued(attempt.candidate):  # The job goes back to the queue by itself.
+        return None
     if heartbeat.notice_at:
         candidate, why = _replacement(observation, attempt), "the provider has given notice"
     elif move and move.to:
         candidate, why = move.to, move.why
+    elif move_back := queues.move_back(observation, attempt):
+        candidate, why = move_back.to, move_back.why
     elif heartbeat.at_risk_since and observation.spec.job.checkpointing is Checkpointing.ON_REQUEST:
         candidate, why = _safer_spot(observation, attempt), "the provider warns that it may soon take this one"
     if candidate is None or _job_ends_first(observation, attempt, candidate):
         return None
-    if observation.now < _backoff_until(observation.state, attempt, spot=candidate.offer.spot):
+    if observation.now < _backoff_until(observation.state, attempt, candidate):
         return None
     shares_hardware = candidate.offer.capabilities.owned and candidate.offer.place == attempt.candidate.offer.place
     return None if shares_hardware else _launch_within_budget(observation, attempt, candidate, why)
@@ -62,13 +66,19 @@ def advance_handover(observation: Observation, attempt: Attempt, standby: Attemp
     )
     if diagnosis := health.diagnose(standby_observation, standby):
         return replace(diagnosis, standby=True) if isinstance(diagnosis, End) else diagnosis
+    if why := _why_cluster_changes_plan(observation, attempt, standby):
+        return End("cancelled", why, standby=True)
+    if standby.is_queued:
+        return None
     if heartbeat and (
         heartbeat.notice_at or (heartbeat.at_risk_since and not (active_heartbeat and active_heartbeat.notice_at))
     ):
         return End("preempted", "Its provider warns that it will be taken.", standby=True)
     if not (heartbeat and heartbeat.ready_at and active_heartbeat):
         usual_s = max(standby.candidate.setup_hours * 3600, attempt.setup_s or 0.0)
-        if now - standby.started_at > (limit_s := max(_MIN_READY_TIMEOUT_S, _SLOW_START_FACTOR * usual_s)):
+        if now - standby.started_at - standby.queued_s > (
+            limit_s := max(_MIN_READY_TIMEOUT_S, _SLOW_START_FACTOR * usual_s)
+        ):
             return End("hung", f"It was not ready after {duration(limit_s)}.", standby=True)
         return None
     if observation.liveness.stop or now - heartbeat.at > _FRESH_HEARTBEATS * observation.timeouts.heartbeat_s:
@@ -114,16 +124,34 @@ def _why_unusable(observation: Observation, standby: Attempt, before: Attempt | 
     return "Its records were lost." if not follows or machine.is_ending else None
 
 
-def _backoff_until(state: RunState, attempt: Attempt, *, spot: bool) -> float:
+def _why_cluster_changes_plan(observation: Observation, attempt: Attempt, standby: Attempt) -> str | None:
+    """Returns why a move to a cluster, or out of its queue, is no longer wanted. Returns None if it still is."""
+    if not attempt.heartbeat or observation.liveness.stop:
+        return None
+    if queues.is_queued(attempt.candidate):
+        has_room_now = attempt.heartbeat.started_at > standby.started_at
+        return "The cluster has room after all." if has_room_now else None
+    if not queues.is_queued(standby.candidate):
+        return None
+    if attempt.heartbeat.notice_at:
+        replacement = _replacement(observation, attempt) if standby.is_queued else None
+        return "The run cannot wait for it." if replacement and not queues.is_queued(replacement) else None
+    is_worthwhile = queues.repays_move(observation, attempt, standby.candidate)
+    return None if is_worthwhile else "Going back would no longer pay, or no longer meet the deadline."
+
+
+def _backoff_until(state: RunState, attempt: Attempt, candidate: Candidate) -> float:
     """Returns until when no further standby is launched, since standbys that keep failing only cost money.
 
-    Spot and on-demand count separately, so that lost spot machines do not delay the on-demand one that a deadline
-    needs.
+    Spot, on-demand and clusters count separately, so that lost spot machines do not delay the on-demand one that a
+    deadline needs.
     """
+    kind = candidate.offer.spot, queues.is_queued(candidate)
     failed = [
         standby
         for standby in state.standbys
-        if standby.started_at >= attempt.started_at and standby.candidate.offer.spot == spot
+        if standby.started_at >= attempt.started_at
+        and (standby.candidate.offer.spot, queues.is_queued(standby.candidate)) == kind
     ]
     if len(failed) < _QUICK_TRIES:
         return 0.0
@@ -137,12 +165,8 @@ def _replacement(observation: Observation, attempt: Attempt) -> Candidate | None
         ended="preempted", ended_at=max(since or attempt.started_at, observation.now - _FIRST_BACKOFF_S)
     )
     gone = state.machine(attempt.machine).replace(billed_until=observation.now, gone_at=observation.now)
-    after = state.replace(
-        attempts=(*state.attempts[:-1], ended),
-        machines=tuple(gone if machine.name == gone.name else machine for machine in state.machines),
-        checkpoint_step=attempt.step,
-    )
-    action = choice.next_launch(replace(observation, state=after), None)
+    after = state.with_machine(gone).replace(attempts=(*state.attempts[:-1], ended), checkpoint_step=attempt.step)
+    action = queues.next_launch(replace(observation, state=after), None)
     return action.candidate if isinstance(action, Launch) else None
 
 

@@ -4,12 +4,13 @@ from orchestrator.messages.units import duration
 from orchestrator.policy.actions import End, Probe
 from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Presence
-from orchestrator.runs.records.messages import Outcome
-from orchestrator.runs.records.state import Attempt, Ending
+from orchestrator.runs.records.state import ENDINGS_BY_STOP_REASON, Attempt, ending_of
 
-_ENDINGS_BY_STOP_REASON: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
+REQUEUED = "The cluster has put the job back in its queue."
 _STOP_GRACE_S = 120.0  # A worker gets this long to stop, on top of the time for its steps and saves.
 _STALL_GRACE_S = 120.0  # The supervisor waits this much longer than the worker, which can say more about a hang.
+# A cluster is asked about a waiting job ever more rarely, since many users share its scheduler.
+_QUEUE_PROBE_SHARE, _LONGEST_QUEUE_PROBE_S = 0.1, 60.0
 
 
 def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
@@ -27,15 +28,16 @@ def diagnose(observation: Observation, attempt: Attempt) -> End | Probe | None:
         return lost
     if heartbeat and machine.has_expired(now) and (liveness.presence or machine.has_expired(heartbeat.at)):
         return _end_for_expiry(attempt)  # The machine still exists, so its watchdog is not working.
-    timeouts = observation.timeouts
-    if not observation.probing and now - max(liveness.heard_at, liveness.probed_at) >= timeouts.probe_after_s:
+    queued_s = now - attempt.started_at if attempt.is_queued else 0.0
+    pause_s = max(observation.timeouts.probe_after_s, min(_QUEUE_PROBE_SHARE * queued_s, _LONGEST_QUEUE_PROBE_S))
+    if not observation.probing and now - max(liveness.heard_at, liveness.probed_at) >= pause_s:
         return Probe(machine)
     if (
         liveness.stop
         and heartbeat
         and now - liveness.stop_at > _STOP_GRACE_S + 3 * ((heartbeat.save_s or 600) + (heartbeat.step_s or 0))
     ):
-        return End(_ENDINGS_BY_STOP_REASON.get(liveness.stop, "preempted"), "The worker did not stop in time.")
+        return End(ENDINGS_BY_STOP_REASON.get(liveness.stop, "preempted"), "The worker did not stop in time.")
     stall_s = observation.spec.recipe.limits.stall_minutes * 60 + _STALL_GRACE_S
     # A worker that answers probes but cannot reach the store has a limit of its own.
     silent_s = observation.spec.recipe.checkpoint.max_unsaved_minutes * 60 + _STALL_GRACE_S if heartbeat else stall_s
@@ -49,23 +51,14 @@ def _end_for_expiry(attempt: Attempt) -> End:
     return End("over_budget", "" if attempt.heartbeat else "The machine was still starting.")
 
 
-def ending_of(outcome: Outcome) -> Ending:
-    """Returns the ending that the journal records for a worker's outcome."""
-    match outcome.kind:
-        case "stopped":
-            return _ENDINGS_BY_STOP_REASON.get(outcome.stop_reason, "preempted")
-        case "killed":
-            return "preempted"
-        case "error":
-            return "failed"
-        case kind:
-            return kind
-
-
 def _end_if_lost(observation: Observation, attempt: Attempt) -> End | None:
     """Returns the attempt's end if a probe shows that its machine or worker is gone. Silence alone is not enough."""
     liveness, machine = observation.liveness, observation.state.machine(attempt.machine)
     expired = machine.has_expired(observation.now)
+    if liveness.presence is Presence.CANCELLED:
+        return End("cancelled", liveness.reason)
+    if liveness.presence is Presence.QUEUED and attempt.heartbeat:
+        return End("preempted", REQUEUED)
     if liveness.presence in (Presence.GONE, Presence.STOPPED):
         if attempt.heartbeat is None and machine.billed_from is None:
             return End("launch_failed", "The launch was interrupted.")
@@ -75,7 +68,7 @@ def _end_if_lost(observation: Observation, attempt: Attempt) -> End | None:
     if liveness.presence is Presence.IDLE:
         if attempt.heartbeat is None:
             where = f" Its output is in {machine.handle['log']}." if "log" in machine.handle else ""
-            return End("launch_failed", f"The worker ended before its first heartbeat.{where}")
+            return End("launch_failed", liveness.reason or f"The worker ended before its first heartbeat.{where}")
         return End("preempted", "The worker died.")
     notice_has_passed = (
         attempt.heartbeat and attempt.heartbeat.notice_at and liveness.probed_at > attempt.heartbeat.notice_at

@@ -38,7 +38,7 @@ def rank(
     """Returns the candidates that the market setting allows, best first."""
 
     def score(candidate: Candidate) -> tuple[float, float, bool]:
-        usd, hours = cost_usd(candidate, remaining), candidate.hours(remaining)
+        usd, hours = cost_usd(candidate, remaining), candidate.hours_with_wait(remaining)
         return (usd, hours, candidate.offer.spot) if optimize == "cost" else (hours, usd, candidate.offer.spot)
 
     return sorted((candidate for candidate in candidates if is_allowed(candidate, compute, remaining)), key=score)
@@ -52,11 +52,11 @@ def prefer_faster(candidates: Sequence[Candidate], remaining: float = 1.0) -> li
 
     def is_as_cheap_and_faster(candidate: Candidate) -> bool:
         tolerance = _MEASURED_TOLERANCE if cheapest.measured and candidate.measured else _ESTIMATED_TOLERANCE
-        is_faster = candidate.hours(remaining) < _FASTER_RATIO * cheapest.hours(remaining)
+        is_faster = candidate.hours_with_wait(remaining) < _FASTER_RATIO * cheapest.hours_with_wait(remaining)
         return is_faster and cost_usd(candidate, remaining) <= (1 + tolerance) * cost_usd(cheapest, remaining)
 
     faster = filter(is_as_cheap_and_faster, candidates)
-    best = min(faster, key=lambda candidate: candidate.hours(remaining), default=cheapest)
+    best = min(faster, key=lambda candidate: candidate.hours_with_wait(remaining), default=cheapest)
     return [best, *(candidate for candidate in candidates if candidate is not best)]
 
 
@@ -64,7 +64,7 @@ def reason(candidate: Candidate, compute: Compute, remaining: float = 1.0) -> st
     """Explains to the user why this candidate is on spot or on-demand."""
     hours, max_hours = candidate.hours(remaining), compute.spot_max_hours
     if candidate.offer.capabilities.owned:
-        return "your own machine"
+        return "your own cluster" if candidate.offer.queue else "your own machine"
     if compute.market != "auto":
         return f"{candidate.offer.market}, under market: {compute.market}"
     if candidate.offer.spot:

@@ -19,6 +19,7 @@ class Liveness:
     progressed_at: float = 0.0  # At this time a heartbeat last showed progress.
     probed_at: float = 0.0
     presence: Presence | None = None  # This is the result of the last probe, if there was one after `heard_at`.
+    reason: str = ""  # The provider gave this reason with that result.
     answered_at: float = 0.0  # At this time the machine last sent a heartbeat or answered a probe.
     stop: StopReason | None = None  # The worker was told to stop for this reason, at `stop_at`.
     stop_at: float = 0.0

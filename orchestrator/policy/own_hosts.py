@@ -45,7 +45,11 @@ def stay_or_leave(
     if not attempt.measured_step_s or _is_in_time(observation, current.replace(setup_hours=0), remaining):
         return Wait()
     needed_s = current.work_hours * remaining * 3600
-    elsewhere_candidates = (candidate for candidate in others if candidate.offer.place != current.offer.place)
+    elsewhere_candidates = (
+        candidate
+        for candidate in others
+        if candidate.offer.place != current.offer.place and not candidate.offer.capabilities.queued
+    )
     if faster := next(
         (candidate for candidate in elsewhere_candidates if _is_in_time(observation, candidate, remaining)), None
     ):
@@ -61,9 +65,11 @@ def has_failed(attempt: Attempt, since: float) -> bool:
     """Returns whether an own host should be tried last after this attempt.
 
     That is so if its disk was full, which cannot be enlarged, or if it evicted the run or went away after `since`.
+    At a cluster, a preemption is routine.
     """
-    was_evicted = attempt.ended == "preempted" and (attempt.ended_at or 0) >= since
-    return attempt.candidate.offer.capabilities.shared and (was_evicted or attempt.cause == "disk")
+    capabilities = attempt.candidate.offer.capabilities
+    was_evicted = attempt.ended == "preempted" and (attempt.ended_at or 0) >= since and not capabilities.queued
+    return capabilities.shared and (was_evicted or attempt.cause == "disk")
 
 
 def offer_keys_of_host(observation: Observation, offer: Offer) -> list[str]:

@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.runs.clock import Clock
-from orchestrator.runs.records.machines import Machine, Presence, Timeouts
+from orchestrator.runs.records.machines import Machine, Presence, Sighting, Timeouts
 from orchestrator.runs.records.offers import Capabilities, Offer
 from orchestrator.runs.records.refusals import Scope
 from orchestrator.runs.records.spec import RunSpec
@@ -131,6 +132,7 @@ class Terms:
     spot: bool = True
     multi_node: bool = True
     images: bool = True  # Its machines can run a Docker image.
+    tunnels: bool = True  # A server on its machines can be reached from this computer.
     exclusion_reason: str | None = None  # If orch rents nothing there at all, this says why.
 
     def why_not(self, compute: Compute) -> str | None:
@@ -238,6 +240,13 @@ class Provider(Protocol):
         """Returns what can be rented under this name. It must be quick, and must not raise for an unknown name."""
         return Terms(multi_node=False)
 
+    def check_folder_store(self, folder: Path) -> None:
+        """Raises OrchError unless a remote provider's machines see this folder of this computer, at the same path."""
+        raise OrchError(
+            "Other machines need a bucket. Create one, set ORCH_STORE=s3://BUCKET/runs, and give its keys as "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For R2, GCS or B2 also set ORCH_STORE_ENDPOINT."
+        )
+
     def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         """Returns the lines of the plan that say which secrets the run's machines get. They never show a value.
 
@@ -258,7 +267,7 @@ class Provider(Protocol):
         """
 
     def launch(self, machine: Machine, job: MachineJob) -> LaunchResult:
-        """Creates the machine and returns once the job has started on it.
+        """Creates the machine and returns once the job has started on it, or at a cluster once it is submitted.
 
         A rented machine must first have its watchdog armed for `machine.expires_at`. See MachineJob for the callbacks
         to make on the way. Raises LaunchError, after which the supervisor releases any machine that was created. Any
@@ -270,6 +279,13 @@ class Provider(Protocol):
 
         It returns once the job has started, and raises LaunchError as `launch` does.
         """
+
+    def send_keys(self, machine: Machine, encrypted: str) -> None:
+        """Leaves renewed keys to the bucket where a queued job finds them, whose earlier keys may expire as it waits.
+
+        Raises ProviderError if that fails.
+        """
+        return
 
     def price(self, machine: Machine) -> float | None:
         """Returns the machine's current price in USD an hour, or None if the provider names none.
@@ -322,6 +338,10 @@ class Provider(Protocol):
         as the same.
         """
 
+    def inspect(self, machine: Machine) -> Sighting:
+        """Returns what `probe` does, with the reason why the machine waits or its job has ended, if one is known."""
+        return Sighting(self.probe(machine))
+
     def release(self, machine: Machine) -> bool:
         """Aborts any launch of the machine, deletes it, and returns once the provider no longer lists it.
 
@@ -329,6 +349,10 @@ class Provider(Protocol):
         ProviderError if the deletion cannot be confirmed, and the supervisor then tries again. Raises
         CleanupIncomplete if trying again would not help.
         """
+
+    def searching(self, offers: Sequence[Offer]) -> "Provider":
+        """Returns the provider whose `find` also searches the places of these offers, which may be of any provider."""
+        return self
 
     def find(self, prefix: str, warn: Callable[[str], None] = warnings.warn) -> list[Machine]:
         """Returns the machines whose names start with `prefix`, whoever launched them.

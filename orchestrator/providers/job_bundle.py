@@ -4,6 +4,7 @@ The code is copied from wherever it was imported, so it works alike for a checko
 """
 
 import io
+import shlex
 import shutil
 import tarfile
 import tempfile
@@ -19,6 +20,7 @@ from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import find_attempt_spec
 from orchestrator.runs.records.offers import ExecutionConfig
 from orchestrator.storage.base import Store
+from orchestrator.storage.open import open_store
 
 
 def planned_execution(job: MachineJob, store: Store) -> ExecutionConfig | None:
@@ -40,6 +42,28 @@ def pack_folder(write: Callable[[Path], None]) -> bytes:
         with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, dereference=True) as tar:
             tar.add(Path(temporary_folder, "bundle"), ".")
     return archive.getvalue()
+
+
+def pack_guest_bundle(job: MachineJob, settings: Mapping[str, str | Sequence[str]] = {}) -> bytes:
+    """Returns the bundle for an own host or a cluster. `settings` become variables and arrays in its settings.sh."""
+    settings = {"needs_compiler": "1" * packages.needs_compiler(job.spec), "arguments": job.arguments, **settings}
+    lines = (
+        f"{name}={shlex.quote(value) if isinstance(value, str) else f'({shlex.join(value)})'}\n"
+        for name, value in settings.items()
+    )
+
+    def write(folder: Path) -> None:
+        copy_package(folder / "code")
+        write_lists(folder, worker_lists(job, planned_execution(job, open_store(job.store_url))))
+        (folder / "settings.sh").write_text("".join(lines), encoding="utf-8")
+
+    return pack_folder(write)
+
+
+def as_exports(env: Mapping[str, str]) -> bytes:
+    """Returns a shell script that exports these variables."""
+    lines = (f"export {shlex.quote(f'{name}={value}')}\n" for name, value in env.items())
+    return "".join(lines).encode(errors="surrogateescape")
 
 
 def write_lists(folder: Path, lists: Mapping[str, Sequence[str]]) -> None:

@@ -4,16 +4,20 @@ from collections.abc import Iterable, Iterator
 
 from orchestrator.messages.errors import InputError
 from orchestrator.providers.base import Provider
+from orchestrator.providers.clusters.kubernetes.provider import KubernetesProvider
+from orchestrator.providers.clusters.slurm.provider import SlurmProvider
 from orchestrator.providers.hosts.provider import HostProvider
 from orchestrator.providers.local import LocalProvider
 from orchestrator.providers.skypilot.provider import SkyPilotProvider
 from orchestrator.recipe.schema import Compute, Recipe
-from orchestrator.runs.records.offers import HOST, LOCAL, Capabilities, Offer
+from orchestrator.runs.records.offers import HOST, KUBERNETES, LOCAL, SLURM, Capabilities, Offer
 
 # A name in `compute.providers` or `--provider` picks its kind here. Every other name is one of SkyPilot's clouds.
 ANY_OTHER_NAME = "*"
 PROVIDER_KINDS: dict[str, type[Provider]] = {
     HOST: HostProvider,
+    SLURM: SlurmProvider,
+    KUBERNETES: KubernetesProvider,
     LOCAL: LocalProvider,
     ANY_OTHER_NAME: SkyPilotProvider,
 }
@@ -97,15 +101,15 @@ def with_provider(recipe: Recipe, provider: str | None) -> Recipe:
 def compute_without_hosts(compute: Compute) -> Compute:
     providers = Providers()
     others = tuple(name for name in compute.providers if not providers.named(name).capabilities.shared)
-    return compute.model_copy(update={"providers": others, "hosts": ()})
+    return compute.model_copy(update={"providers": others, "hosts": (), "slurm": None, "kubernetes": None})
 
 
 def without_hosts(recipe: Recipe, purpose: str) -> Recipe:
-    """Returns the recipe without its own hosts, for work that only rented machines or this computer can do.
+    """Returns the recipe without its own hosts and clusters, for work that they cannot do.
 
-    Raises InputError, whose message begins with `purpose`, if the recipe names no other provider than the hosts.
+    Raises InputError, whose message begins with `purpose`, if the recipe names no other provider than those.
     """
     compute = compute_without_hosts(recipe.compute)
     if recipe.compute.providers and not compute.providers:
-        raise InputError(f"{purpose} does not use compute.hosts. Name a cloud with --provider.")
+        raise InputError(f"{purpose} does not use your own hosts or clusters. Name a cloud with --provider.")
     return recipe.model_copy(update={"compute": compute})

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from orchestrator.recipe.cluster_settings import Kubernetes, Slurm
 from orchestrator.recipe.objective_settings import Distill, Dpo, Grpo, Kto
 from orchestrator.recipe.tags import DATA, IF_SET, LIVE, MACHINE, SCRIPT, SHARED, SPEED, TUNING, WEIGHTS, WORK
 from orchestrator.recipe.training import (
@@ -347,9 +348,13 @@ class OwnHost(Section):
 
 class Compute(Section):
     providers: Annotated[tuple[Annotated[Text, Lowercased], ...], CommaSeparated, MACHINE | LIVE | SHARED] = ()
-    """SkyPilot's clouds to rent from, or `host` to rent nothing beside `compute.hosts`. Default: every one set up."""
+    """SkyPilot's clouds, `slurm`, `kubernetes`, or `host` for `compute.hosts` alone. Default: every cloud set up."""
     hosts: Annotated[tuple[OwnHost, ...], CommaSeparated, Field(max_length=64), MACHINE | LIVE | SHARED] = ()
     """Your own GPU machines, as `ssh` names them. An entry may be `{address, usd_per_hour, devices, folder}`."""
+    slurm: Annotated[Slurm | None, MACHINE | LIVE | SHARED] = None
+    """Your Slurm cluster, where it differs from the defaults."""
+    kubernetes: Annotated[Kubernetes | None, MACHINE | LIVE | SHARED] = None
+    """Your Kubernetes cluster, where it differs from the defaults."""
     regions: Annotated[tuple[Text, ...], CommaSeparated, MACHINE | LIVE] = ()
     """Regions or zones to rent in. Default: any."""
     gpus: Annotated[tuple[Gpu, ...], CommaSeparated, MACHINE | LIVE] = ()

@@ -131,7 +131,8 @@ def unrecorded_attempts(store: Store, state: RunState) -> list[AttemptSpec]:
         attempt_id for attempt_id in layout.attempt_ids(store, state.run) if attempt_id not in recorded_ids
     )
     specs = (spec_of(AttemptKeys(state.run, attempt_id)) for attempt_id in unrecorded_ids)
-    return [spec for spec in specs if spec and may_be_same_run(spec.run_uid, state.run_uid)]
+    # An attempt that a job has gone on to by itself has no machine of its own, and no event was lost for it.
+    return [spec for spec in specs if spec and not spec.first_id and may_be_same_run(spec.run_uid, state.run_uid)]
 
 
 def may_have_unrecorded_machines(store: Store, state: RunState) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.messages.errors import InputError
-from orchestrator.runs import lease
+from orchestrator.runs import lease, requeue
 from orchestrator.runs.billing import ledger
 from orchestrator.runs.journal import is_run, load_any_spec, load_state, lost_spec_advice, run_names
 from orchestrator.runs.records import codec, layout
@@ -80,6 +80,21 @@ class Status:
         return self.at - heartbeat.at if heartbeat and not heartbeat.outcome else math.inf
 
     @property
+    def shown_state(self) -> str:
+        """The state as the user sees it, which is `queued` while the run waits for an allocation at a cluster."""
+        state = self.state
+        if state.verdict or not (state.active and state.active.candidate.offer.capabilities.queued):
+            return state.state
+        heartbeat = state.active.heartbeat
+        return "queued" if not heartbeat else "running" if heartbeat.training_since else state.state
+
+    @property
+    def queue_reason(self) -> str | None:
+        """The reason that the cluster last gave for the wait of the run's attempt, or of its standby."""
+        waiting = (attempt for attempt in self.state.under_way if attempt.is_queued)
+        return next((self.state.machine(attempt.machine).queue_reason or None for attempt in waiting), None)
+
+    @property
     def total_steps(self) -> int | None:
         return self.state.total_steps(self.spec)
 
@@ -100,13 +115,15 @@ class Status:
     def eta_s(self) -> float | None:
         """The time until the job ends, from the measured speed, or from the plan until a speed has been measured."""
         active = self.state.active
-        if not active or self.state.verdict:
+        if not active or active.is_queued or self.state.verdict:
             return None
         if self.heartbeat and self.heartbeat.step_s and self.total_steps:
             return max(0, self.total_steps - active.step) * self.heartbeat.step_s
         total = self.total_steps
         remaining = (total - active.from_step) / (self.spec.total_steps or total) if total else 1.0
-        return max(0.0, active.candidate.hours(remaining) * 3600 - (self.at - active.started_at)) or None
+        return (
+            max(0.0, active.candidate.hours(remaining) * 3600 - (self.at - active.started_at - active.queued_s)) or None
+        )
 
     @property
     def may_still_be_billing(self) -> list[str]:
@@ -115,6 +132,7 @@ class Status:
             machine.name
             for machine in self.state.live_machines
             if machine.offer.capabilities.billed
+            and machine.phase is not MachinePhase.QUEUED
             and (machine.phase is MachinePhase.RELEASING or self.state.verdict or not self.supervised)
         ]
 
@@ -135,7 +153,8 @@ class Status:
             "run": self.state.run,
             "job": self.spec.job.kind,
             "source_run": self.spec.job.source.run if self.spec.job.source else None,
-            "state": self.state.state,
+            "state": self.shown_state,
+            "queue_reason": self.queue_reason,
             "message": self.state.message,
             "step": self.state.step,
             "total_steps": self.total_steps,
@@ -197,9 +216,12 @@ def read_status(store: Store, run: str) -> Status:
             f"{state.lost_events:,} of the events in {store.url}/{RunKeys(run).events} cannot be read, so the bill "
             "may be off. `orch resume` and `orch cancel` find its machines without them."
         )
+    state = requeue.with_unrecorded_allocations(store, state)
     for attempt in state.under_way:
         if heartbeat := find_heartbeat(store, run, attempt.id):
             state = state.with_heartbeat(attempt.id, heartbeat)
+    for machine in requeue.changed_waits(state):
+        state = state.with_machine(machine)
     return Status(spec, state, now, not state.finished and lease.holder(store, run, now) is not None, tuple(damage))
 
 
@@ -226,7 +248,11 @@ def list_statuses(store: Store) -> list[dict[str, Any]]:
 
     # A cached row is stale if the run's summary has changed, or if an earlier version of orch wrote it without a
     # newer key.
-    rows = {run: row for run, (version, row) in cached.runs.items() if versions.get(run) == version and "reward" in row}
+    rows = {
+        run: row
+        for run, (version, row) in cached.runs.items()
+        if versions.get(run) == version and "queue_reason" in row
+    }
     # A run has no summary if that was lost, or if only the run's own folder was copied here.
     without_summary = [run for run in names if run not in versions and is_run(store, run)]
     to_read = [run for run in (*versions, *without_summary) if run not in rows]

@@ -91,6 +91,7 @@ def control_for(
         stall_minutes=spec.recipe.limits.stall_minutes,
         save_every_s=save_every_s,
         limits=limits,
+        queued_at=machine.queued_at,
     )
 
 

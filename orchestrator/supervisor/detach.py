@@ -28,7 +28,7 @@ from orchestrator.system.cache import cache_dir
 from orchestrator.system.threads import in_background
 
 _MAX_FAILED_MACHINES = 3  # Renting gives up after this many machines that may have been billed have failed.
-_TAKEOVER_TIMEOUT_S = 600.0
+_TAKEOVER_TIMEOUT_S, _SUBMISSION_TIMEOUT_S = 600.0, 120.0
 _POLL_S = 0.2
 
 
@@ -72,6 +72,7 @@ def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
             extra_env(spec.recipe),
         )
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
+        _await_submission(store, run, lambda: process.poll() is not None)
         return
     with Lease(store, run, clock) as run_lease:
         journal = Journal(run_lease)
@@ -128,6 +129,18 @@ def _poll(journal: Journal, fleet: Fleet) -> None:
     journal.lease.clock.sleep(_POLL_S)
     journal.lease.renew_if_due()
     fleet.collect()
+
+
+def _await_submission(store: Store, run: str, exited: Callable[[], bool]) -> None:
+    """Waits until a cluster has the run's job, or has refused it, since until then this computer must stay on."""
+    clock, spec = Clock(store), load_spec(store, run)
+    give_up_at = clock.now() + _SUBMISSION_TIMEOUT_S
+    may_queue = any(candidate.offer.capabilities.queued for candidate in spec.candidates)
+    while may_queue and not exited() and clock.now() < give_up_at:
+        state = load_state(store, run)
+        if any(machine.answered or not machine.offer.capabilities.queued for machine in state.live_machines):
+            return
+        clock.sleep(_POLL_S)
 
 
 def _await_takeover(store: Store, run: str, exited: Callable[[], bool], advice: str) -> None:

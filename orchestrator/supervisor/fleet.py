@@ -120,7 +120,8 @@ class Fleet:
         """
         name = machine_prefix(self._store, self._clock) + self._clock.token()
         handle = self._providers.of(offer).handle(name, offer)
-        return Machine(name=name, offer=offer, handle=handle, requested_at=self._clock.now(), priced=False, **fields)
+        machine = Machine(name=name, offer=offer, handle=handle, requested_at=self._clock.now(), priced=False, **fields)
+        return machine.replace(queued_at=machine.requested_at, priced=True) if offer.capabilities.queued else machine
 
     def launch(self, machine: Machine, job: MachineJob, records: Mapping[str, codec.Record]) -> None:
         """Stores the job's records in the background, and then creates the machine or starts the job on an idle one."""

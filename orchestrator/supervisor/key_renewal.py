@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.notices import warning
+from orchestrator.providers.registry import Providers
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.records import codec
@@ -16,6 +17,7 @@ from orchestrator.runs.records.state import Attempt
 from orchestrator.system.threads import start_thread
 
 _TICK_S, _RETRY_S = 0.5, 5.0
+_CLUSTER_RETRY_S = 60.0  # A login node's firewall may ban a client that tries too often.
 
 
 @contextmanager
@@ -34,6 +36,7 @@ class _Renewer:
         self._spec, self._journal, self._store = spec, journal, journal.lease.store
         # This holds each attempt's next check, so that the store is read only when something is due.
         self._next_at: dict[str, float] = {}
+        self._sent: dict[str, Renewal] = {}  # Each job at a cluster was last sent this renewal.
         self._warned = False
 
     def run(self, stopped: threading.Event) -> None:
@@ -52,17 +55,24 @@ class _Renewer:
                 self._journal.pending_notices.append(
                     warning(f"the worker's key to the bucket is not renewed yet. {error}")
                 )
-            next_at, self._warned = self._store.now() + _RETRY_S, True
+            next_at, self._warned = (
+                self._store.now() + (_CLUSTER_RETRY_S if attempt.candidate.offer.queue else _RETRY_S),
+                True,
+            )
         return next_at
 
     def _renew_if_due(self, attempt: Attempt) -> float:
         from orchestrator.credentials.worker_keys import renew  # boto3 is slow to import.
 
-        store, run = self._store, self._spec.name
-        if (renewal := codec.read_if_intact(store, renewal_key(run, attempt.id), Renewal)) is None:
+        store, run, state = self._store, self._spec.name, self._journal.state
+        machine, first = state.machine(attempt.machine), attempt
+        if is_queued := machine.offer.capabilities.queued:  # All allocations of a job share the key of its first.
+            first = next((earlier for earlier in state.attempts if earlier.machine == machine.name), attempt)
+        key = renewal_key(run, first.id)
+        if (renewal := codec.read_if_intact(store, key, Renewal)) is None:
             # A worker that runs without this record has a key that does not expire. If no worker runs yet, the launch
             # may still write the record.
-            return math.inf if attempt.heartbeat else store.now() + _RETRY_S
+            return math.inf if attempt.heartbeat or (is_queued and machine.billed_from) else store.now() + _RETRY_S
         wanted = (
             codec.read_if_intact(store, wanted_data_key(run), WantedData)
             if self._spec.job.result is ResultKind.PREPARED_DATA
@@ -72,7 +82,10 @@ class _Renewer:
         if store.now() >= renewal.renew_at or fingerprint != renewal.fingerprint:
             _, renewal = renew(store, self._spec, renewal.public_key, fingerprint)
             self._journal.lease.recheck()
-            codec.write(store, renewal_key(run, attempt.id), renewal)
+            codec.write(store, key, renewal)
+        if is_queued and machine.billed_from and self._sent.get(machine.name) != renewal:
+            Providers().of(machine.offer).send_keys(machine, renewal.encrypted)
+            self._sent[machine.name] = renewal
         # A prepare job may still ask for the right to store its result.
         may_ask = self._spec.job.result is ResultKind.PREPARED_DATA and not fingerprint
         return min(renewal.renew_at, store.now() + _RETRY_S) if may_ask else renewal.renew_at

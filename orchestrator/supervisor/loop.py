@@ -12,6 +12,7 @@ from orchestrator.policy.decide import decide
 from orchestrator.policy.observation import Liveness, Observation
 from orchestrator.providers.base import MachineJob
 from orchestrator.providers.registry import Providers
+from orchestrator.runs import requeue
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.lease import AlreadySupervised
 from orchestrator.runs.records import codec
@@ -132,18 +133,30 @@ class Supervisor:
         if not self._reconciled:
             reconcile(self._journal, self._providers)
             self._reconciled = True
+        self._record_allocations()
         under_way = self._journal.state.under_way
         self._monitors = {
             attempt.id: self._monitors.get(attempt.id) or self._new_monitor(attempt) for attempt in under_way
         }
         for attempt in under_way:
             self._poll_attempt(attempt, self._monitors[attempt.id])
+        for machine in requeue.changed_waits(self._journal.state):
+            self._journal.record(Event(machine=machine, attempt=self._journal.state.under_way_on(machine.name)))
         self._fleet.collect()
         self._prices.refresh()
         now = self._clock.now()
         # With no active attempt, the next action may rent or conclude, so the request to cancel is read on every tick.
         if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._timeouts.cancel_every_s):
             self._read_cancel()
+
+    def _record_allocations(self) -> None:
+        """Records the attempts that a job at a cluster has gone on to by itself, unless its worker was just heard."""
+        journal, monitor = self._journal, self._monitor_of(self._journal.state.active)
+        if monitor and self._clock.now() - monitor.liveness.heard_at < self._timeouts.probe_after_s:
+            return
+        for ended, following in requeue.unrecorded_allocations(self._store, journal.state):
+            journal.record(attempts.end_event(ended) if journal.state.active else Event(attempt=ended))
+            journal.record(requeue.requeue_event(journal.state, ended, following))
 
     def _new_monitor(self, attempt: Attempt) -> AttemptMonitor:
         return AttemptMonitor(self._store, self._keys.attempt(attempt.id), self._clock.now())
@@ -154,11 +167,21 @@ class Supervisor:
     def _poll_attempt(self, attempt: Attempt, monitor: AttemptMonitor) -> None:
         if attempt.machine in self._fleet.launches:
             monitor.reset_liveness(self._clock.now())
-        monitor.collect_probe(self._clock.now())
+        monitor.collect_probe(self._clock.now(), is_queued=attempt.is_queued)
         # During a handover the heartbeat is read on every tick, since each second of delay is a pause in training.
-        monitor.poll_heartbeat(self._clock, 0.0 if self._journal.state.standby else self._timeouts.listen_after_s)
+        standby = self._journal.state.standby
+        monitor.poll_heartbeat(self._clock, 0.0 if standby and not standby.is_queued else self._timeouts.listen_after_s)
         if monitor.heartbeat and monitor.heartbeat is not attempt.heartbeat:
             self._record_heartbeat(attempt, monitor.heartbeat)
+        elif attempt.is_queued and monitor.liveness.presence:
+            self._record_queue_reason(attempt, monitor.liveness)
+
+    def _record_queue_reason(self, attempt: Attempt, liveness: Liveness) -> None:
+        machine = self._journal.state.machine(attempt.machine)
+        reason = liveness.reason if liveness.presence in (Presence.QUEUED, Presence.UNREACHABLE) else ""
+        if reason != machine.queue_reason:
+            text = reason and f"Waiting for {machine.offer}: {reason}"
+            self._journal.record_machine(machine.replace(queue_reason=reason), text)
 
     def _read_cancel(self) -> None:
         self._cancel, self._cancel_read_at = find_cancel(self._store, self._spec.name), self._clock.now()
@@ -216,9 +239,15 @@ class Supervisor:
                 self._launch(action)
             case actions.PromoteStandby():
                 self._promote_standby()
+            case actions.Requeue(after):
+                spec = attempts.spec_for(self._spec, self._journal.state, after, self._timeouts)
+                self._journal.lease.renew_if_due()
+                first = next(attempt for attempt in self._journal.state.attempts if attempt.machine == after.machine)
+                requeue.store_next_attempt(self._store, self._keys.attempt(after.id), spec.replace(first_id=first.id))
+                self._record_allocations()
             case actions.Probe(machine):
                 if monitor := self._monitor_of(self._journal.state.under_way_on(machine.name)):
-                    monitor.probe = self._submit(lambda: self._providers.of(machine.offer).probe(machine))
+                    monitor.probe = self._submit(lambda: self._providers.of(machine.offer).inspect(machine))
             case actions.Stop(reason, why):
                 self._journal.record_notice(Notice(why))
                 if monitor := self._monitor_of(self._journal.state.active):

@@ -9,7 +9,7 @@ from orchestrator.policy.observation import Liveness
 from orchestrator.runs.clock import Clock
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys
-from orchestrator.runs.records.machines import Presence
+from orchestrator.runs.records.machines import Presence, Sighting
 from orchestrator.runs.records.messages import Heartbeat, StopReason, WorkerControl
 from orchestrator.storage.base import Store
 
@@ -24,7 +24,7 @@ class AttemptMonitor:
         self.keys = keys
         self.heartbeat: Heartbeat | None = None
         self.alive_at = 0.0  # This is the last time at which the machine was working, or may have been.
-        self.probe: Future[Presence] | None = None
+        self.probe: Future[Sighting] | None = None
         self.promotion_sent_at = -math.inf
         self._store = store
         self._paused_since = -math.inf
@@ -51,12 +51,14 @@ class AttemptMonitor:
         )
         self.heartbeat, self.alive_at = heartbeat, max(self.alive_at, min(heartbeat.at, now))
 
-    def collect_probe(self, now: float) -> None:
-        """Takes in the result of the probe, if one has finished."""
+    def collect_probe(self, now: float, *, is_queued: bool = False) -> None:
+        """Takes in the result of the probe, if one has finished. No timeout runs while the attempt `is_queued`."""
         if not (self.probe and self.probe.done()):
             return
-        presence, self.probe = Presence.UNREACHABLE if self.probe.exception() else self.probe.result(), None
-        self.liveness = replace(self.liveness, presence=presence, probed_at=now)
+        presence, reason = Sighting(Presence.UNREACHABLE) if self.probe.exception() else self.probe.result()
+        if is_queued and presence in (Presence.QUEUED, Presence.UNREACHABLE):
+            self.reset_liveness(now)
+        self.probe, self.liveness = None, replace(self.liveness, presence=presence, reason=reason, probed_at=now)
         # The heartbeat is read at once, since a worker that the probe found ended may have just written its outcome.
         self._paused_since = -math.inf
         if presence is Presence.WORKING:

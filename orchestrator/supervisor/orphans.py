@@ -16,6 +16,7 @@ from orchestrator.runs.journal import load_state, may_have_unrecorded_machines, 
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import attempt_ids, attempt_token
 from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.state import RunState
 from orchestrator.runs.status import Status, read_status
 from orchestrator.runs.store_identity import address_prefix, own_prefixes, prefix_of
@@ -68,7 +69,9 @@ def find_orphans(store: Store, warn: Callable[[str], None]) -> tuple[list[tuple[
         address_prefix(store),
         *(prefix_of(machine.name) for machine in _recorded_machines(store, census)),
     } - {*certain_prefixes, ""}
-    listed = listed_machines(store, warn, Providers(), [*certain_prefixes, *ambiguous_prefixes])
+    offers = [candidate.offer for status in census.statuses for candidate in status.spec.candidates]
+    offers += [machine.offer for status in census.statuses for machine in status.state.machines]
+    listed = listed_machines(store, warn, Providers(), [*certain_prefixes, *ambiguous_prefixes], offers)
     if listed:  # A machine is recorded before it exists, so a census after the listing has all that were listed.
         census = take_census(store)
     machines = _recorded_machines(store, census)
@@ -135,7 +138,9 @@ def release_orphans(store: Store, orphans: Sequence[tuple[Provider, Machine]]) -
     problems = []
     for machine, release in releases:
         if isinstance(error := release.exception(), CleanupIncomplete):
-            problems.append(f"{error} Remove that by hand, since it may be billed.")
+            problems.append(
+                str(error) if machine.offer.queue else f"{error} Remove that by hand, since it may be billed."
+            )
         elif error:
             problems.append(
                 f"{machine.name} at {machine.offer.place} may still be billing: {error}\n"
@@ -155,14 +160,17 @@ def _release(provider: Provider, machine: Machine) -> None:
 
 
 def listed_machines(
-    store: Store, warn: Callable[[str], None], providers: Providers, prefixes: Sequence[str]
+    store: Store, warn: Callable[[str], None], providers: Providers, prefixes: Sequence[str], offers: Sequence[Offer]
 ) -> list[tuple[Provider, Machine]]:
-    """Returns the machines at any provider whose names start with one of `prefixes`."""
+    """Returns the machines at any provider whose names start with one of `prefixes`.
+
+    `offers` say which clusters to search.
+    """
     # One search of an account finds the machines of every prefix.
     listed, shared_start = [], os.path.commonprefix(prefixes)  # noqa: RUF071
     try:
-        for provider in providers:
-            if store.url.startswith("s3://") or not provider.capabilities.remote:
+        for provider in (provider.searching(offers) for provider in providers):
+            if store.url.startswith("s3://") or provider.capabilities.owned:
                 machines = provider.find(shared_start, lambda why: warn(f"Not searched for orphaned machines: {why}"))
                 listed += [(provider, machine) for machine in machines if machine.name.startswith(tuple(prefixes))]
     except OrchError as error:

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from orchestrator.messages.notices import warning
-from orchestrator.policy.health import ending_of
 from orchestrator.providers.registry import Providers
 from orchestrator.runs.journal import Journal, load_any_spec, unrecorded_attempts
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number, attempt_token
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import AttemptSpec, WorkerControl, find_heartbeat
-from orchestrator.runs.records.state import Attempt, Event
+from orchestrator.runs.records.state import Attempt, Event, ending_of
 from orchestrator.runs.store_identity import address_prefix, own_prefixes, prefix_of
 from orchestrator.supervisor.orphans import listed_machines
 
@@ -66,10 +65,12 @@ def _record_listed_machine(journal: Journal, providers: Providers, attempt_id: s
     names = sorted(prefix + attempt_token(attempt_id) for prefix in prefixes)
     if any(name in journal.state.offers for name in names):
         return
-    listed = listed_machines(store, lambda why: journal.pending_notices.append(warning(why)), providers, names)
+    spec = load_any_spec(store, journal.state.run)
+    offers = [candidate.offer for candidate in spec.candidates]
+    listed = listed_machines(store, lambda why: journal.pending_notices.append(warning(why)), providers, names, offers)
     # A disk that has outlived its machine is not billed as a machine, and `orch gc` removes it.
     for machine in [machine for _, machine in listed if "leftover" not in machine.handle][:1]:
-        spec, offer = load_any_spec(store, journal.state.run), machine.offer
+        offer = machine.offer
         planned_prices = (
             candidate.offer.usd_per_hour for candidate in spec.candidates if candidate.offer.provider == offer.provider
         )

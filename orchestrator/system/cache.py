@@ -23,6 +23,11 @@ def cache_dir(topic: str) -> Path:
     return root / topic
 
 
+def nearest_existing(path: Path) -> Path:
+    """Returns the path if it exists, or else the nearest folder above it that does."""
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write, which then replaces `path`. So the file appears whole or not at all."""

@@ -37,7 +37,10 @@ def read_context(url: str, run: str, attempt_id: str, scratch: Path) -> WorkerCo
         raise RunDeleted(run)
     spec.check_known()
     store_keys.follow_renewals(
-        store, keys, scratch.resolve(), prepares_data=spec.job.result is ResultKind.PREPARED_DATA
+        store,
+        AttemptKeys(run, attempt.first_id or attempt_id),
+        scratch.resolve(),
+        prepares_data=spec.job.result is ResultKind.PREPARED_DATA,
     )
     return WorkerContext(
         FencedStore(store, Fence(spec, attempt)), spec, attempt, Nodes.from_env(), Scratch(scratch.resolve())
@@ -48,7 +51,8 @@ def run_attempt(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
     """Runs the attempt to its end, and returns whether its outcome was stored."""
     context = read_context(url, run, attempt_id, scratch)
     settings.adopt_recipe_settings(context.spec.recipe.env)
-    if context.spec.job.runs_command:
+    # At a cluster, the scratch folder has the same path in every allocation, and other nodes may share its disk.
+    if context.spec.job.runs_command and not context.capabilities.queued:
         # Runs from earlier releases name the folder after the store's URL, and their checkpoints contain its path.
         identity = context.spec.run_uid if context.spec.stored_at else context.store.url
         context.scratch.claim_checkpoints(identity, run, owned=context.capabilities.owned)
@@ -56,16 +60,16 @@ def run_attempt(url: str, run: str, attempt_id: str, scratch: Path) -> bool:
     return Worker(context, FencedStore(open_store(url, _HEARTBEAT_RETRY_TIMEOUT_S), fence)).run()
 
 
-def parse_arguments(description: str) -> argparse.Namespace:
+def argument_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m trainers.worker", description=description)
     for name in ("--store", "--run", "--attempt"):
         parser.add_argument(name, required=True)
-    return parser.parse_args()
+    return parser
 
 
 def main() -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A shutdown sends SIGHUP, and the job must still save.
-    args = parse_arguments("Run one attempt on this node.")
+    args = argument_parser("Run one attempt on this node.").parse_args()
     given_scratch = os.environ.get("ORCH_SCRATCH")
     scratch = Path(given_scratch or tempfile.mkdtemp(prefix="orch-"))
     try:

@@ -32,6 +32,7 @@ class StoreChannel:
         self.metrics = MetricsWriter(store, keys, nodes.rank)
         self.peers = [Peer(node) for node in nodes.watched]
         self.control = WorkerControl()
+        self.allocated_at = time.time()  # At a cluster, the allowance has stood still until this time.
         # The store's clock is this far ahead of this machine's. The control record and stored heartbeats use the
         # store's clock.
         self.store_ahead_s = 0.0
@@ -78,6 +79,7 @@ class StoreChannel:
         control = codec.read_if_intact(self._store, self._keys.control, WorkerControl)
         self._compare_clocks()
         if control:
+            control = control.allocated_at(self.allocated_at + self.store_ahead_s)
             self.control = accept_control(self.control, control, self.leaves_time_to_save(control))
 
     def _poll_control(self) -> None:

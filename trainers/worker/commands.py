@@ -33,6 +33,7 @@ _NO_COMPILER_NEEDED = {"TORCH_DISABLE_NATIVE_JIT": "1"}
 _FILTERS = ("tee", "grep", "sed", "awk", "cat", "ts")
 _FILTER_WRAPPER = """#!/bin/sh\n[ -p /dev/stdin ] && trap '' TERM\nexec {program} "$@"\n"""
 _SCRIPT_VARIABLE = "ORCH_SCRIPT"
+STAGED_PACKAGES_VARIABLE = "ORCH_STAGED_PACKAGES"  # This names an overlay that a login node has filled ahead.
 
 _MAX_SCRIPT_BYTES = 20_000
 
@@ -178,15 +179,23 @@ def make_overlay(folder: Path) -> Path:
     installs can replace a library under the running worker, or change the environment on the user's computer.
     """
     venv.create(folder, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder), "platbase": str(folder)}))
-    lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
+    packages, staged = _site_packages(folder), os.environ.get(STAGED_PACKAGES_VARIABLE)
+    is_staged = staged and os.path.isdir(staged)
+    inherited = [str(_site_packages(Path(staged)))] if staged and is_staged else []
+    lines = [f"import site; site.addsitedir({path!r})\n" for path in (*inherited, *site.getsitepackages())]
     # orch's sitecustomize must be found even if the command replaces PYTHONPATH.
     startup_folder = os.path.dirname(startup.__file__)
     lines.append(f"import sys; {startup_folder!r} in sys.path or sys.path.insert(0, {startup_folder!r})\n")
     # The name sorts last, so that the user's packages come first.
     (packages / "zz_worker.pth").write_text("".join(lines), encoding="utf-8")
+    if staged and is_staged:
+        _copy_scripts(Path(staged, "bin"), folder / "bin")
     _copy_scripts(Path(sys.executable).parent, folder / "bin")
     return folder / "bin" / "python"
+
+
+def _site_packages(folder: Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(folder), "platbase": str(folder)}))
 
 
 def _copy_scripts(source: Path, target: Path) -> None:

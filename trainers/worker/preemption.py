@@ -168,6 +168,20 @@ def watch_for_notice(
 
 _NOTICE_SLACK_S = 15.0  # A notice gives its time only roughly, and the outcome must be stored too.
 _STEPS_BEFORE_EVALUATION = 3
+# A job stops this long before a time limit, beside the time of its saves, since a script or an evaluation may be slow
+# to answer. A short allocation gives up at most the first share of its time to that, and the second in all.
+_TIME_LIMIT_SLACK_S, _MAX_SLACK_SHARE, _MAX_LEAD_SHARE = 180.0, 0.25, 0.5
+
+
+def time_limit_at() -> float | None:
+    """Returns the time at which a cluster ends this allocation, if it has a time limit."""
+    return number_setting("ORCH_ALLOCATION_ENDS_AT", 0.0) or None
+
+
+def time_limit_lead_s(candidate: Candidate, heartbeat: Heartbeat, length_s: float) -> float:
+    """Returns how long before the end of an allocation of this length the job is told to save and stop."""
+    lead_s = stop_lead_s(candidate, heartbeat) + min(_TIME_LIMIT_SLACK_S, _MAX_SLACK_SHARE * length_s)
+    return min(lead_s, _MAX_LEAD_SHARE * length_s)
 
 
 def can_keep_training(recipe: Recipe, candidate: Candidate, heartbeat: Heartbeat, left_s: float) -> bool:

@@ -29,7 +29,7 @@ from orchestrator.storage.open import open_store
 from orchestrator.system.threads import start_thread
 from trainers.runtime.store_cache import PrefetchedFiles, download_cache
 from trainers.worker import weights_cache
-from trainers.worker.__main__ import parse_arguments, read_context
+from trainers.worker.__main__ import argument_parser, read_context
 from trainers.worker.preparation import WorkerContext, fetch_upload
 
 # Checkpoint files may take this share of the free disk and of the free RAM. What the page cache cannot hold is quicker
@@ -107,6 +107,6 @@ def _fetch_batch(context: WorkerContext, cache: Path, step: int) -> None:
 
 
 if __name__ == "__main__":
-    args = parse_arguments("Fetch what an attempt will need.")
+    args = argument_parser("Fetch what an attempt will need.").parse_args()
     with suppress(OrchError):  # The worker will meet the same error, and report it.
         fetch_all(read_context(args.store, args.run, args.attempt, Path(os.environ["ORCH_SCRATCH"])))

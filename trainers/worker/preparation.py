@@ -153,9 +153,12 @@ def _set_up_script(
     )
 
 
+def pip_install(python: Path, requirements: str) -> list[str]:
+    return [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", requirements]
+
+
 def _install_command(python: Path, requirements: str, env: dict[str, str], workdir: Path) -> Command:
-    install = [str(python), "-m", "pip", "install", "--disable-pip-version-check", "-r", requirements]
-    return commands.shell_command(shlex.join(install), env, workdir)
+    return commands.shell_command(shlex.join(pip_install(python, requirements)), env, workdir)
 
 
 def _sets_python_path(command: str, workdir: Path) -> bool:

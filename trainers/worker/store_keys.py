@@ -23,7 +23,11 @@ NOT_RENEWED_WARNING = "No supervisor has renewed the key to the bucket, so the j
 def follow_renewals(store: Store, attempt: AttemptKeys, scratch: Path, *, prepares_data: bool) -> None:
     """Keeps the renewed keys in a file. Call it before starting any process, which finds the file by a variable."""
     if keys := held_keys():
-        os.environ[RENEWED_FILE_VARIABLE] = str(path := scratch / "renewed-keys")
+        path = scratch / "renewed-keys"
+        # A job at a cluster is sent its renewals, since its first keys may expire while it waits.
+        with suppress(OSError, KeyError):
+            replace_text(path, Path(os.environ[RENEWED_FILE_VARIABLE]).read_text(encoding="ascii"))
+        os.environ[RENEWED_FILE_VARIABLE] = str(path)
         # After a slow set-up, the job would otherwise stop for a key that has already been replaced.
         if store.now() >= keys.renew_at:
             _fetch_renewal(store, attempt, path)

@@ -53,6 +53,7 @@ class Worker:
         self._redact = redactor_for(recipe)
         self._log = JobLog(self._redact, self._write_log_line)
         self._progress = Progress(self._write_metrics_row, self._log.write_message)
+        self._channel.allocated_at = self._progress.heartbeat.set_up_began_at
         self._trackers = Trackers(context.store, context.spec, context.scratch.root, self._progress.warn)
         self._job = NodeJob(context, self._progress, self._log)
         self._stall = StallDetector(recipe, self._job, self._progress, self._log)
@@ -61,6 +62,8 @@ class Worker:
         self._noticed_at = math.inf
         self._channel.holds_logs, self._channel.leaves_time_to_save = context.attempt.standby, self._leaves_time_to_save
         self._sigterm_grace_s = 0.0
+        self._time_limit_at = preemption.time_limit_at()
+        self._has_reached_time_limit = False
 
     def run(self) -> bool:
         """Runs the attempt to its end, and returns whether the outcome was stored."""
@@ -121,6 +124,7 @@ class Worker:
         channel.holds_logs = not job.standby.promoted.is_set()
         if job.sigterm_reported or job.in_shutdown:
             self._on_sigterm()
+        self._check_time_limit()
         if gone_at := min(filter(None, (self._gone_at, peer_notice_at(channel.peers))), default=None):
             self._handle_notice(gone_at)
         else:
@@ -139,6 +143,16 @@ class Worker:
             if time.time() >= deadlines.kill_at:
                 return Outcome(kind="stopped", stop_reason=job.job_control.stop)
         return None
+
+    def _check_time_limit(self) -> None:
+        """Takes the end of a cluster's allocation for a notice, once the job must stop in order to save by then."""
+        if not self._time_limit_at or self._has_reached_time_limit:
+            return
+        length_s = self._time_limit_at - self._channel.allocated_at
+        lead_s = preemption.time_limit_lead_s(self._context.attempt.candidate, self._node_0_heartbeat(), length_s)
+        if time.time() >= self._time_limit_at - lead_s:
+            self._has_reached_time_limit = True
+            self._on_notice(self._time_limit_at)
 
     def _time_limits(self) -> tuple[TimeLimit, ...]:
         """Returns the job's limits on this machine's clock. They leave time for the `eval` section, which follows."""
@@ -162,7 +176,7 @@ class Worker:
         has_time = can_keep_training(
             context.spec.recipe, context.attempt.candidate, self._node_0_heartbeat(), gone_at - now
         )
-        if has_time and not (self._was_terminated or job.job_control.stop):
+        if has_time and not (self._was_terminated or self._has_reached_time_limit or job.job_control.stop):
             # With this interval a save is due only if the last one came before the notice.
             job.save_every(math.ceil(now - self._noticed_at) + 1)
         else:
@@ -212,6 +226,7 @@ class Worker:
 
     def _evaluate(self) -> None:
         def is_stopped() -> bool:
+            self._check_time_limit()
             control = self._channel.control
             told_to_stop = self._gone_at or control.stop or self._channel.superseded
             return bool(told_to_stop) or not self._leaves_time_to_save(control) or self._key_expires_soon()
@@ -252,6 +267,8 @@ class Worker:
 
     def _store_outcome(self, outcome: Outcome) -> bool:
         """Stores the logs and metrics, and then the outcome, at which the supervisor deletes the machine."""
+        if outcome.stop_reason == "notice" and self._has_reached_time_limit:
+            outcome = outcome.replace(message="Its allocation reached its time limit.")
         outcome = outcome.replace(message=self._redact(outcome.message))
         reason = f" ({outcome.stop_reason})" if outcome.stop_reason else ""
         self._log.write_message(f"Ended: {outcome.kind}{reason}. {outcome.message.partition(chr(10))[0]}".strip())

@@ -17,6 +17,7 @@ from orchestrator.planning.performance.memory import buffered_share, disk_gb, fi
 from orchestrator.planning.performance.speed import ETHERNET_GB_S, Cluster, least_link_gb_s, step_time
 from orchestrator.planning.performance.workload import Workload
 from orchestrator.providers.registry import Providers
+from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.parallel_layout import savings
 from orchestrator.runs.records.offers import HostAllocation, Offer
@@ -74,10 +75,9 @@ class Estimator:
             performance = self._solved.get(key) or self._solved.setdefault(key, self._solve(job.work, key[0], offer))
         if isinstance(performance, Misfit):
             return performance
-        if offer.allocation and job.work:
-            if misfit := _host_misfit(job, job.work, offer.allocation):
-                return misfit
-            # The user's own host is never replaced for having a slow link.
+        if offer.allocation and job.work and (misfit := _host_misfit(job, job.work, offer.allocation)):
+            return misfit
+        if offer.capabilities.shared:  # The user's own machines are never replaced for having a slow link.
             performance = replace(performance, least_link_gb_s=0.0)
         rate = history.preemptions_per_hour(offer) if offer.spot else None
         return estimate(job, offer, performance, history.site, rate, history.boot_s.get(offer.provider, BOOT_S))
@@ -205,8 +205,7 @@ def survey(
         ]
         machines = list(filter(supports_multi_node, machines))
     estimates, unfit = estimator.survey(to_offers(machines, nodes, history.site.region))
-    is_size_fixed = compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus)
-    if not estimates and not is_size_fixed and job.work:
+    if not estimates and not _is_size_fixed(compute) and job.work:
         nvlink_nodes = [row for row in machines if row.gpu_count >= 8 and (gpu := identify_gpu(row)) and gpu.link_gb_s]
         nvlink_nodes = list(filter(supports_multi_node, nvlink_nodes))
         for nodes in _MORE_NODES:
@@ -219,11 +218,17 @@ def _survey_hosts(
     job: JobProfile, estimator: Estimator, host_offers: Sequence[Offer], wanted: Sequence[Offer]
 ) -> tuple[list[Estimate], list[Rejection], dict[str, str]]:
     """Returns the estimates and rejections on the user's own hosts, and why the job fits nothing on some of them."""
-    if (job.recipe.compute.nodes or 1) > 1:
-        return [], [], {offer.region: "it is one machine, and compute.nodes asks for more" for offer in host_offers}
     estimates, rejected, unfit = list[Estimate](), list[Rejection](), {}
+    nodes = job.recipe.compute.nodes or 1
     for address, largest in {offer.region: offer for offer in host_offers}.items():
-        host_estimates, misfits = estimator.survey(offer for offer in wanted if offer.region == address)
+        offers = [offer for offer in wanted if offer.region == address]
+        if nodes > 1 and not (largest.queue and (not offers or _on_nodes(offers, nodes))):
+            unfit[address] = "it has too few such nodes" if largest.queue else "it is one machine"
+            unfit[address] += ", and compute.nodes asks for more"
+            continue
+        host_estimates, misfits = estimator.survey(_on_nodes(offers, nodes))
+        for more in _MORE_NODES if job.work and not _is_size_fixed(job.recipe.compute) else ():
+            host_estimates = host_estimates or estimator.survey(_on_nodes(offers, more))[0]
         estimates += host_estimates
         if misfits and not host_estimates:
             rejected.append(nearest := min(misfits, key=lambda rejection: rejection.needed_ratio))
@@ -231,6 +236,19 @@ def _survey_hosts(
         elif not host_estimates:
             unfit[address] = f"compute.gpus does not name its GPUs. To use them, add {largest.gpu} there"
     return estimates, rejected, unfit
+
+
+def _is_size_fixed(compute: Compute) -> bool:
+    return bool(compute.nodes or any(parse_gpu(name).count_per_node for name in compute.gpus))
+
+
+def _on_nodes(offers: Sequence[Offer], nodes: int) -> list[Offer]:
+    """Returns the offers of an own host or a cluster for this many nodes, as far as it has so many."""
+    return [
+        offer.replace(nodes=nodes, usd_per_hour=offer.usd_per_hour * nodes)
+        for offer in offers
+        if nodes <= (offer.queue.nodes if offer.queue else 1)
+    ]
 
 
 def supports_multi_node(row: Listing) -> bool:

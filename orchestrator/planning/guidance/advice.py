@@ -8,6 +8,7 @@ from orchestrator.planning.estimates.cost import Estimate
 from orchestrator.planning.job import JobProfile
 from orchestrator.planning.market.transfer import StoreSite
 from orchestrator.policy.market import cost_usd
+from orchestrator.recipe.schema import Recipe
 from orchestrator.runs.records.offers import Candidate
 
 BENCH_FROM_HOURS = 50.0
@@ -86,3 +87,16 @@ def tips(job: JobProfile, ranked: Sequence[Estimate], candidates: Sequence[Candi
         gpus = ",".join(list(dict.fromkeys(estimate.candidate.offer.gpu for estimate in ranked))[:3])
         command = f"orch bench RECIPE --gpus {gpus} --counts {best.offer.gpu_count}"
         yield f"A job of over {BENCH_FROM_HOURS:g} hours is worth measuring first: {command}"
+
+
+def about_the_queue(recipe: Recipe, candidates: Sequence[Candidate]) -> Iterator[str]:
+    """Yields what a run will do if its best candidate is a cluster that has no room now."""
+    if not (offer := candidates[0].offer).is_busy:
+        return
+    waits = f"{offer.place} has no room for {offer.total_gpus}x {offer.gpu} now, so the run waits in its queue"
+    if all(candidate.offer.capabilities.queued for candidate in candidates):
+        yield f"{waits}."
+    elif recipe.limits.deadline:
+        yield f"{waits} for as long as limits.deadline allows, and then moves."
+    else:
+        yield f"{waits}. With a limits.deadline, it would move to the cloud in time."

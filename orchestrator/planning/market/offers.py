@@ -32,7 +32,7 @@ class Market:
     source: str  # This tells the user where the prices came from.
     reference: bool = False  # The prices are the bundled reference prices, at which nothing is rented.
     notes: tuple[str, ...] = ()
-    host_offers: Sequence[Offer] = ()  # These are the offers of the user's own hosts.
+    host_offers: Sequence[Offer] = ()  # These are the offers of the user's own hosts and clusters.
 
 
 def open_market(compute: Compute, prices: Path | None, *, to_rent: bool, needs_cuda_13: bool = False) -> Market:
@@ -45,7 +45,7 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool, needs_c
     if not shared:
         return _cloud_market(compute, prices, to_rent)
     host_lookup = in_background(_host_offers, shared, compute)
-    market = Market([], "compute.hosts")
+    market = Market([], "compute.hosts" if compute.hosts else "your cluster")
     if not all(provider.capabilities.owned for provider in providers):
         try:
             rented = _cloud_market(compute_without_hosts(compute), prices, to_rent)
@@ -56,9 +56,8 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool, needs_c
             market = replace(market, notes=(f"There is no cloud to move to. {error}",))
     host_prices = _with_cuda_13(host_lookup.result()) if needs_cuda_13 else host_lookup.result()
     if not (host_prices.offers or market.listings):
-        raise OrchError(
-            "\n".join(["None of compute.hosts can be used, and no cloud is on offer.", *host_prices.problems])
-        )
+        unusable = "None of compute.hosts can be used" if compute.hosts else "Your cluster cannot be used"
+        raise OrchError("\n".join([f"{unusable}, and no cloud is on offer.", *host_prices.problems]))
     return replace(market, host_offers=host_prices.offers, notes=(*host_prices.problems, *market.notes))
 
 
@@ -76,7 +75,7 @@ def _with_cuda_13(hosts: PriceList) -> PriceList:
 def _host_offers(providers: Mapping[Provider, Sequence[str]], compute: Compute) -> PriceList:
     """Returns what the user's own machines offer now. Unlike a catalog's rows, these offers are used as they are."""
     lists = [
-        PriceList([], [f"Left out compute.hosts: {why_not}"])
+        PriceList([], [f"Left out {'your cluster' if provider.capabilities.queued else 'compute.hosts'}: {why_not}"])
         if (why_not := provider.terms(next(iter(names), HOST)).why_not(compute))
         else provider.offers(names)
         for provider, names in providers.items()

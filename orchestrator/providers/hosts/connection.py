@@ -47,6 +47,17 @@ def unattended_ssh(address: str, *options: str) -> list[str]:
     return ssh(address, "-T", "-a", "-x", "-oBatchMode=yes", *options)
 
 
+def run_unattended(command: list[str], sent: bytes) -> "subprocess.CompletedProcess[bytes]":
+    """Runs a program that talks to another computer. Raises ProviderError if it cannot start, or does not end."""
+    try:
+        # It gets a session of its own, so that Ctrl-C cannot interrupt the start of a job.
+        return subprocess.run(command, input=sent, capture_output=True, timeout=_TIMEOUT_S, start_new_session=True)
+    except subprocess.TimeoutExpired as error:
+        raise ProviderError(f"It gave no answer in {_TIMEOUT_S} s.") from error
+    except OSError as error:
+        raise ProviderError(f"Cannot run {command[0]}: {error.strerror}.") from error
+
+
 def call_agent(address: str, action: str, **arguments: object) -> dict[str, Any]:
     """Calls a function of the host agent (guest.py) on the host, and returns its result.
 
@@ -58,25 +69,17 @@ def call_agent(address: str, action: str, **arguments: object) -> dict[str, Any]
         *unattended_ssh(address, "-oClearAllForwardings=yes"),
         shlex.join(["python3", "-I", "-B", "-c", _RUN_AGENT]),
     ]
-    try:
-        # ssh gets a session of its own, so that Ctrl-C cannot interrupt the start of a job.
-        process = subprocess.run(
-            command, input=f"{request}\n".encode(), capture_output=True, timeout=_TIMEOUT_S, start_new_session=True
-        )
-    except subprocess.TimeoutExpired as error:
-        raise ProviderError(f"It gave no answer in {_TIMEOUT_S} s.") from error
-    except OSError as error:
-        raise ProviderError(f"Cannot run ssh: {error.strerror}.") from error
+    process = run_unattended(command, f"{request}\n".encode())
     answers = [line for line in process.stdout.splitlines() if line.startswith(b"orch:{") and line.endswith(b"}")]
     if not answers:
-        raise ProviderError(_explain_failure(address, process.stderr.decode(errors="replace")))
+        raise ProviderError(explain_failure(address, process.stderr.decode(errors="replace")))
     result: dict[str, Any] = json.loads(answers[-1].removeprefix(b"orch:"))
     if "error" in result:
         raise HostRefusal(strip_control_codes(result["error"]))
     return result
 
 
-def _explain_failure(address: str, stderr: str) -> str:
+def explain_failure(address: str, stderr: str) -> str:
     last_line = (
         (strip_control_codes(stderr).strip().splitlines() or ["It closed the connection"])[-1].strip().rstrip(".")[:300]
     )

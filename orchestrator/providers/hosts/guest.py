@@ -42,7 +42,7 @@ _FIELDS = (
     "driver_version",
     "mig.mode.current",
 )
-_OLDEST_DRIVER = 525
+OLDEST_DRIVER = 525
 # Windows Subsystem for Linux keeps nvidia-smi here.
 _WSL_TOOLS = "/usr/lib/wsl/lib"
 
@@ -187,9 +187,9 @@ def _gpus() -> list[dict[str, Any]]:
             continue
         # This skips a GPU that has fallen off the bus, or that reports no memory of its own.
         with suppress(TypeError, ValueError):
-            if (driver := int(str(row["driver_version"]).partition(".")[0])) < _OLDEST_DRIVER:
+            if (driver := int(str(row["driver_version"]).partition(".")[0])) < OLDEST_DRIVER:
                 raise HostError(
-                    f"Its NVIDIA driver is {row['driver_version']}, and torch needs {_OLDEST_DRIVER} or later."
+                    f"Its NVIDIA driver is {row['driver_version']}, and torch needs {OLDEST_DRIVER} or later."
                 )
             total, used = float(row["memory.total"]), float(row["memory.used"])
             percent = float(row["utilization.gpu"]) if row["utilization.gpu"].isdigit() else 0.0

@@ -5,20 +5,18 @@ A machine here is a host allocation: some GPUs, a folder and a tree of processes
 
 import base64
 import os
-import shlex
 import threading
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from tenacity import Retrying, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_fixed
 
 from orchestrator.messages.errors import InputError
 from orchestrator.messages.units import duration, list_some
-from orchestrator.providers import base, job_bundle, packages, secrets
+from orchestrator.providers import base, job_bundle, secrets
 from orchestrator.providers.base import (
     CleanupIncomplete,
     LaunchError,
@@ -139,9 +137,7 @@ class HostProvider(base.Provider):
                 "count": offer.gpu_count,
                 "least_gib": least_gib,
             },
-            "archive": base64.b64encode(
-                job_bundle.pack_folder(lambda folder: _write_bundle(folder, job, store))
-            ).decode(),
+            "archive": base64.b64encode(job_bundle.pack_guest_bundle(job)).decode(),
             "secrets": env,
         }
         job.confirm()
@@ -193,15 +189,6 @@ class HostProvider(base.Provider):
 def _call_agent(machine: Machine, action: str, **arguments: object) -> dict[str, Any]:
     folder = machine.offer.allocation.folder if machine.offer.allocation else "~"
     return connection.call_agent(machine.offer.region, action, folder=folder, machine=machine.name, **arguments)
-
-
-def _write_bundle(folder: Path, job: MachineJob, store: Store) -> None:
-    job_bundle.copy_package(folder / "code")
-    job_bundle.write_lists(folder, job_bundle.worker_lists(job, job_bundle.planned_execution(job, store)))
-    (folder / "settings.sh").write_text(
-        f"needs_compiler={'1' if packages.needs_compiler(job.spec) else ''}\narguments=({shlex.join(job.arguments)})\n",
-        encoding="utf-8",
-    )
 
 
 def _await_worker(machine: Machine, job: MachineJob, billed_from: float) -> None:

@@ -54,8 +54,7 @@ def write_bundle(
     }
     (folder / "watch.json").write_text(json.dumps(watchdog_settings))
     (folder / "secrets.sh").touch(mode=0o600)
-    exports = "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in secrets.env.items())
-    (folder / "secrets.sh").write_text(exports, encoding="utf-8", errors="surrogateescape")
+    (folder / "secrets.sh").write_bytes(job_bundle.as_exports(secrets.env))
     user_config = Path.home() / ".sky/config.yaml"
     if not job.attempt and user_config.exists():
         shutil.copy(user_config, folder / "skypilot.yaml")

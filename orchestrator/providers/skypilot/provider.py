@@ -62,8 +62,9 @@ class SkyPilotProvider(Provider):
         self._launches: dict[str, MachineLaunch] = {}
 
     def for_recipe(self, compute: Compute, *, is_named: bool) -> "SkyPilotProvider | None":
-        """Also serves a recipe that names no provider. If that recipe has own hosts, some cloud must be set up."""
-        is_implied = not compute.providers and (not compute.hosts or accounts.is_any_cloud_set_up())
+        """Also serves a recipe that names no provider. If that recipe has own machines, some cloud must be set up."""
+        has_own = compute.hosts or compute.slurm or compute.kubernetes
+        is_implied = not compute.providers and (not has_own or accounts.is_any_cloud_set_up())
         return self if is_named or is_implied else None
 
     def require_installed(self) -> None:

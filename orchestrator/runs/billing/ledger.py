@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.messages.units import HOURS_PER_MONTH
-from orchestrator.runs.records.machines import Machine, MachinePhase, PriceSpan
+from orchestrator.runs.records.machines import Machine, PriceSpan
 from orchestrator.runs.records.offers import Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import Attempt, RunState
@@ -12,9 +12,9 @@ from orchestrator.runs.records.state import Attempt, RunState
 
 def machine_hours(machine: Machine, now: float) -> float:
     """Returns the hours for which a machine has been billed, or may have been."""
-    if machine.billed_from is None and (machine.launch_phase is MachinePhase.QUEUED or not machine.may_exist):
+    if machine.billed_from is None and not machine.may_exist:
         return 0.0
-    return max(0.0, (machine.billed_until or now) - machine.began_at) / 3600
+    return max(0.0, machine.allowance_time(machine.billed_until or now) - machine.began_at - machine.queued_s) / 3600
 
 
 def machine_usd(machine: Machine, now: float) -> float:

@@ -22,6 +22,8 @@ def bill_range(state: RunState, total_usd: float, now: float, *, supervised: boo
     low_usd = high_usd = total_usd
     reasons = []
     for machine in state.machines:
+        if machine.offer.capabilities.queued:  # Its allocations are billed by their own heartbeats.
+            continue
         least_s, most_s, causes = _lifetime_range(state, machine, now, supervised)
         recorded_usd, recorded_s = ledger.machine_usd(machine, now), ledger.machine_hours(machine, now) * 3600
         usd_per_s, margin = machine.offer.total_usd_per_hour / 3600, 1.0 if machine.priced else PRICE_MARGIN

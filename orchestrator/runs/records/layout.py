@@ -97,6 +97,7 @@ class AttemptKeys:
         self.standby = self.root + "standby.json"
         self.control = self.root + "orders.json"
         self.heartbeat = self.root + "heartbeat.json"
+        self.allocation = self.root + "allocation.json"  # At a cluster, this lists the nodes that have joined.
         self.logs = self.root + "logs/"
         self.metrics = self.root + "metrics/"
         # This holds the checked final model, or what a `command` left in its output folder.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from orchestrator.runs.records.codec import Value, or_fallback, stored_as
 from orchestrator.runs.records.offers import Offer
@@ -24,7 +24,7 @@ class MachinePhase(Enum):
     """Where a machine is between its request and its end. The methods at the end of `Machine` are the transitions."""
 
     REQUESTED = auto()  # It is in the journal, and its launch is under way.
-    QUEUED = auto()  # Its launch is waiting in the provider's queue. It costs nothing yet.
+    QUEUED = auto()  # It is a job at a cluster, and has no allocation now. It costs nothing.
     STARTING = auto()  # The provider has created it, and it is being set up.
     RUNNING = auto()  # Its launch is over, and it exists.
     UNCONFIRMED = auto()  # Its launch got no answer, so it may exist already or appear later.
@@ -63,6 +63,10 @@ class Machine(Value):
     price_spans: tuple[PriceSpan, ...] = ()
     # Its disk was deleted at this time. It is set only if the disk outlasted the machine.
     disk_until: float | None = None
+    # A job at a cluster has had no allocation since this time. Its allowance stands still meanwhile.
+    queued_at: float | None = None
+    queued_s: float = 0.0  # It waited this long in all before its allocations so far.
+    queue_reason: str = ""  # The cluster last gave this reason for the wait.
     releasing: bool = False
     gone_at: float | None = None  # The provider's listing confirmed the deletion at this time.
     passed_to: str | None = None  # This names the run that took the machine over and is responsible for it.
@@ -86,14 +90,21 @@ class Machine(Value):
         return self.price_spans[-1].until if self.price_spans else self.began_at
 
     def has_expired(self, now: float) -> bool:
-        return self.expires_at is not None and now >= self.expires_at
+        return self.expires_at is not None and self.allowance_time(now) >= self.expires_at
+
+    def allowance_time(self, now: float) -> float:
+        """Returns the time up to which its allowance has been used, which does not advance in a queue."""
+        return min(now, self.queued_at or now)
 
     @property
     def phase(self) -> MachinePhase:
         """The phase follows from the stored fields, so the records of every version have one."""
         if self.gone_at is not None:
             return MachinePhase.TRANSFERRED if self.passed_to else MachinePhase.GONE
-        return MachinePhase.RELEASING if self.releasing else self.launch_phase
+        if self.releasing:
+            return MachinePhase.RELEASING
+        is_queued = self.queued_at is not None and self.launch_phase is MachinePhase.RUNNING
+        return MachinePhase.QUEUED if is_queued else self.launch_phase
 
     @property
     def launch_phase(self) -> MachinePhase:
@@ -104,7 +115,7 @@ class Machine(Value):
         if not self.answered:
             if self.created_at is not None or self.billed_from is not None:
                 return MachinePhase.STARTING
-            return MachinePhase.QUEUED if self.offer.capabilities.queued else MachinePhase.REQUESTED
+            return MachinePhase.REQUESTED
         if self.billed_from is not None:
             return MachinePhase.RUNNING
         return MachinePhase.REFUSED if self.unconfirmed_until is None else MachinePhase.UNCONFIRMED
@@ -143,6 +154,15 @@ class Machine(Value):
         """The result of its launch will never arrive, and the launch may still take effect up to `until`."""
         return self.replace(answered=True, unconfirmed_until=until)
 
+    def with_waits(self, queued_s: float, queued_at: float | None) -> Self:
+        """Its job has got an allocation or lost one. The allowance ends later by the time that the job has waited."""
+        return self.replace(
+            expires_at=self.expires_at and self.expires_at + queued_s - self.queued_s,
+            queued_s=queued_s,
+            queued_at=queued_at,
+            queue_reason=self.queue_reason if queued_at == self.queued_at else "",
+        )
+
     def release_begun(self) -> Self:
         return self.replace(releasing=True)
 
@@ -178,6 +198,15 @@ class Presence(Enum):
     UNREACHABLE = auto()  # It does not answer, although it is listed as running or the listing failed.
     STOPPED = auto()  # It is listed, but it or one of its nodes has exited, is paused or is missing.
     GONE = auto()  # The provider does not list it.
+    QUEUED = auto()  # It is a job that waits for an allocation.
+    CANCELLED = auto()  # It is a job that someone has cancelled at its cluster.
+
+
+class Sighting(NamedTuple):
+    """A presence, with the provider's own words on why the machine waits or why its job has ended."""
+
+    presence: Presence
+    reason: str = ""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class AttemptSpec(Record):
     # This copy lets the supervisor find the machine if the journal's events about it are lost.
     machine_record: Annotated[Machine | None, stored_as("booked")] = None
     standby: bool = False  # The worker prepares, and then waits for the previous attempt to end.
+    # A job at a cluster has gone on to this attempt by itself, and began with the attempt of this id.
+    first_id: str | None = None
 
 
 # A standby that has been ready for this long without a promotion gives up, since its supervisor must be gone.
@@ -56,6 +58,12 @@ class WorkerControl(Record):
     stall_minutes: float | None = None  # This replaces the stall limit with which the worker started.
     save_every_s: float | None = None  # The worker saves at least this often, whatever the recipe says.
     limits: tuple[TimeLimit, ...] = ()  # Under `train.steps: auto`, the job chooses its length to keep to these.
+    queued_at: float | None = None  # The allowance has stood still since this time, and goes on with the allocation.
+
+    def allocated_at(self, at: float) -> "WorkerControl":
+        """Returns the record as it holds for an allocation that began at this time."""
+        waited_s = max(0.0, at - (self.queued_at or at))
+        return self.replace(expires_at=self.expires_at and self.expires_at + waited_s, queued_at=None)
 
 
 class Cancel(Record):
@@ -154,6 +162,11 @@ class Heartbeat(Record):
     stays_until: float | None = None
     warnings: tuple[str, ...] = ()  # These are the latest few warnings. The supervisor shows each of them once.
     outcome: Outcome | None = None
+
+    @property
+    def set_up_began_at(self) -> float:
+        """The time at which the machine began to set the job up, which at a cluster is the allocation's start."""
+        return self.started_at - self.stages.get("installing", 0.0)
 
     def shifted(self, ahead_s: float) -> "Heartbeat":
         """Returns a copy with `ahead_s` added to its times, which converts them to another clock.

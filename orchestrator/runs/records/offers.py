@@ -8,7 +8,9 @@ from orchestrator.recipe.schema import Precision
 from orchestrator.runs.records import migrations
 from orchestrator.runs.records.codec import Value, or_fallback, stored_as
 
-LOCAL, HOST = "local", "host"
+LOCAL, HOST, SLURM, KUBERNETES = "local", "host", "slurm", "kubernetes"
+# No scheduler can say how long a queue will take. This is assumed only to rank a busy cluster against other offers.
+_ASSUMED_WAIT_HOURS = 4.0
 _LARGE_VCPUS = 16  # A CPU machine of this size prepares data, and is named by its size. A supervisor's is smaller.
 
 
@@ -18,7 +20,8 @@ class Capabilities(Value):
     billed: bool = True  # The machine spends the budget, so it is planned and agreed to first.
     owned: bool = False  # The machine is the user's own, so it is never deleted and has no metadata service.
     remote: bool = True  # The machine shares no files or cores with the supervisor's computer.
-    queued: bool = False  # A request waits in a queue, at no cost, until the provider reports the machine as created.
+    # The machine is a job at a cluster. It waits in a queue at no cost, and goes back there when its allocation ends.
+    queued: bool = False
 
     @property
     def shared(self) -> bool:
@@ -44,6 +47,19 @@ class HostAllocation(Value):
     busy: bool = False  # Too few of the GPUs were free.
 
 
+class Queue(Value):
+    """The part of a cluster at which a job would queue, and what was free there when the run was planned."""
+
+    address: str  # This is Slurm's login node, which is empty for this computer, or the kubeconfig's context.
+    user: str = ""  # The job belongs to this account on the login node.
+    folder: str = ""  # orch keeps its own folder inside this one.
+    selector: dict[str, str] = {}  # These options of `sbatch`, or labels of nodes, pick the offer's GPUs.
+    nodes: int = 1  # This many nodes have enough of those GPUs.
+    free_nodes: int = 1
+    time_limit_s: float | None = None
+    grace_s: float = 30.0  # A job that is preempted is killed this long after its SIGTERM.
+
+
 class Offer(Value):
     """One priced way to rent: the same machine on spot and on-demand is two offers."""
 
@@ -64,6 +80,8 @@ class Offer(Value):
     ram_gib: float | None = None
     # Only an offer of the user's own host has an allocation. Its `region` is then the host's address.
     allocation: Annotated[HostAllocation | None, stored_as("lodging")] = None
+    # Only a cluster's offer has a queue. Its `region` is then the cluster, and its `zone` the partition or namespace.
+    queue: Queue | None = None
     capabilities: Annotated[Capabilities, stored_as("traits")] = RENTED
 
     _migrate = model_validator(mode="before")(migrations.migrate_offer)
@@ -92,6 +110,11 @@ class Offer(Value):
         return not (self.spot or self.capabilities.owned)
 
     @property
+    def is_busy(self) -> bool:
+        """Whether this is a cluster that had no room for the job when the run was planned."""
+        return self.queue is not None and self.queue.free_nodes < self.nodes
+
+    @property
     def extras_usd_per_hour(self) -> float:
         """The price of the disks and public addresses, which are billed beside the machine."""
         return self.disk_usd_per_hour + self.address_usd_per_hour
@@ -117,7 +140,8 @@ class Offer(Value):
         if self.allocation:
             return f"{self.gpu_count}x {self.gpu} at {self.region}"
         nodes = f"{self.nodes} nodes of " if self.nodes > 1 else ""
-        return f"{nodes}{self.gpu_count}x {self.gpu} {self.market} at {self.place}"
+        market = "" if self.queue else f" {self.market}"
+        return f"{nodes}{self.gpu_count}x {self.gpu}{market} at {self.place}"
 
 
 class ExecutionConfig(Value):
@@ -175,6 +199,10 @@ class Candidate(Value):
     def hours(self, remaining: float = 1.0) -> float:
         """Returns the machine time, with set-up, to finish the `remaining` share of the job."""
         return self.setup_hours + self.work_hours * remaining * (1 + self.rework_share) + self.evaluation_hours
+
+    def hours_with_wait(self, remaining: float = 1.0) -> float:
+        """Returns the time by which candidates are ranked, which allows for the queue of a busy cluster."""
+        return self.hours(remaining) + _ASSUMED_WAIT_HOURS * self.offer.is_busy
 
     def max_total_usd(self) -> float:
         """Returns the cost of the whole job if a spot price stood at its ceiling throughout."""

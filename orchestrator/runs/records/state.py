@@ -10,7 +10,7 @@ from orchestrator.runs.records.codec import Record, Value, or_fallback, stored_a
 from orchestrator.runs.records.cooldown import Cooldown
 from orchestrator.runs.records.layout import attempt_number
 from orchestrator.runs.records.machines import Machine
-from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat
+from orchestrator.runs.records.messages import STEPS_TO_MEASURE, WARM_UP_STEPS, Cause, Heartbeat, Outcome
 from orchestrator.runs.records.offers import Candidate, Offer
 from orchestrator.runs.records.refusals import RefusedLaunch
 from orchestrator.runs.records.spec import RunSpec
@@ -60,6 +60,20 @@ Ending = Literal[
     "failed",
 ]
 REFUSALS_KEPT = 400  # The state keeps this many recent refusals, and older ones only if they rule offers out.
+ENDINGS_BY_STOP_REASON: dict[str | None, Ending] = {"cancel": "cancelled", "budget": "over_budget", "move": "moved"}
+
+
+def ending_of(outcome: Outcome) -> Ending:
+    """Returns the ending that the journal records for a worker's outcome."""
+    match outcome.kind:
+        case "stopped":
+            return ENDINGS_BY_STOP_REASON.get(outcome.stop_reason, "preempted")
+        case "killed":
+            return "preempted"
+        case "error":
+            return "failed"
+        case kind:
+            return kind
 
 
 class Attempt(Value):
@@ -96,9 +110,21 @@ class Attempt(Value):
 
     @property
     def setup_s(self) -> float | None:
-        """The time from the request for its machine to its first step, without any wait as a standby."""
+        """The time from the request for its machine to its first step, without any wait in a queue or as a standby."""
         since = self.heartbeat.training_since if self.heartbeat else None
-        return None if since is None else max(0.0, since - self.started_at - self.waited_s)
+        return None if since is None else max(0.0, since - self.started_at - self.queued_s - self.waited_s)
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is under way at a cluster, and has not reported from an allocation yet."""
+        return self.candidate.offer.capabilities.queued and not (self.heartbeat or self.ended)
+
+    @property
+    def queued_s(self) -> float:
+        """The time that it spent in a cluster's queue, once it has had its allocation."""
+        if not (self.heartbeat and self.candidate.offer.capabilities.queued):
+            return 0.0
+        return max(0.0, self.heartbeat.set_up_began_at - self.started_at)
 
     @property
     def waited_s(self) -> float:
@@ -250,6 +276,9 @@ class RunState(Record):
                 attempt.with_heartbeat(heartbeat) if attempt.id == attempt_id else attempt for attempt in self.attempts
             )
         )
+
+    def with_machine(self, machine: Machine) -> "RunState":
+        return self.replace(machines=tuple(machine if old.name == machine.name else old for old in self.machines))
 
     def last_attempt_on(self, machine: str) -> Attempt | None:
         """Returns the latest attempt on a machine, or else the latest standby on it."""

@@ -1,0 +1,1 @@
+"""Runs jobs with `kubectl`, and so with the user's own kubeconfig."""

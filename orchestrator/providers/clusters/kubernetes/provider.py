@@ -1,0 +1,272 @@
+"""Provides machines that are Jobs in the user's namespace. pod.sh is what their pods do.
+
+SkyPilot's own Kubernetes back end is not used. It creates a role with every right in the namespace, which an ordinary
+user may not do and a job does not need, and nothing replaces its pods while the user's computer is off.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator.messages.errors import InputError, OrchError
+from orchestrator.providers import base, job_bundle
+from orchestrator.providers.base import MachineJob, ProviderError
+from orchestrator.providers.clusters.kubernetes import manifests
+from orchestrator.providers.clusters.kubernetes.kubectl import Kubectl, Resource
+from orchestrator.providers.clusters.kubernetes.manifests import MACHINE_LABEL
+from orchestrator.providers.clusters.kubernetes.nodes import GpuKind, gpu_nodes
+from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, Node, queue_of
+from orchestrator.recipe.cluster_settings import Kubernetes
+from orchestrator.recipe.schema import Compute, Recipe
+from orchestrator.recipe.values import parse_gpu
+from orchestrator.runs.records.machines import Machine, Presence, Sighting
+from orchestrator.runs.records.offers import KUBERNETES, Offer, Queue
+from orchestrator.system.gpus import find_gpu
+from orchestrator.text.cleaning import strip_control_codes
+
+_KINDS = "jobs,pods,secrets"
+_RIGHTS = {"jobs": "create list patch delete", "secrets": "create list patch delete", "pods": "list delete"}
+# An evicted pod gets this long to save, and more for a large checkpoint. A drain waits only until it has saved.
+_LEAST_GRACE_S, _GRACE_S_PER_GB, _MOST_GRACE_S = 120.0, 10.0, 900.0
+_EXIT_WAIT_S, _EXIT_POLL_S = 120.0, 1.0
+# Nodes that cannot be seen are taken to be this many, and to have this much for each GPU.
+_UNSEEN_NODES, _UNSEEN_CORES, _UNSEEN_RAM_GIB = 64, 3.0, 14.0
+_HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "CreateContainerConfigError")
+
+
+class KubernetesProvider(ClusterProvider):
+    name = KUBERNETES
+    secrets_kept_in = "a Secret of your namespace that is deleted with the job"
+
+    def __init__(self, compute: Compute | None = None) -> None:
+        super().__init__()
+        self._settings = _settings_of(compute or Compute())
+
+    def for_recipe(self, compute: Compute, *, is_named: bool) -> "KubernetesProvider | None":
+        if not (is_named or (compute.kubernetes and not compute.providers)):
+            return None
+        settings = _settings_of(compute)
+        if settings.folder and not _is_on_a_volume(Path(settings.folder), settings):
+            raise InputError(f"compute.kubernetes.folder {settings.folder} is in none of compute.kubernetes.volumes.")
+        if settings.gpu and not find_gpu(parse_gpu(settings.gpu).gpu):
+            raise InputError(f"compute.kubernetes.gpu: {settings.gpu:.40} is not a GPU that orch knows.")
+        return KubernetesProvider(compute)
+
+    @property
+    def usd_per_gpu_hour(self) -> float:
+        return self._settings.usd_per_gpu_hour
+
+    def needs(self, recipe: Recipe | None) -> list[base.RequiredSoftware]:
+        return [base.RequiredSoftware("Using Kubernetes", "", (), programs=["kubectl"])]
+
+    def terms(self, name: str) -> base.Terms:
+        return base.Terms(spot=False)
+
+    def check_folder_store(self, folder: Path) -> None:
+        if not _is_on_a_volume(folder, self._settings):
+            raise OrchError(
+                f"Pods cannot see the folder {folder}. If it is on a shared disk, mount that at the same path with "
+                "compute.kubernetes.volumes, like {/shared: CLAIM}. Otherwise use a bucket as the store."
+            )
+
+    def survey(self) -> base.PriceList:
+        settings = self._settings
+        config = json.loads(Kubectl(settings.context or "", "").run("config", "view", "--minify", "--output=json"))
+        (context,) = config["contexts"]
+        kubectl = Kubectl(context["name"], settings.namespace or context["context"].get("namespace") or "default")
+        _check_rights(kubectl)
+        by_kind, problems = self._nodes(kubectl)
+        if not by_kind:
+            advice = "If its nodes are made on demand, name their GPUs in compute.kubernetes.gpu, like H100:8."
+            raise ClusterRefusal(" ".join(problems) or f"No node that is ready has a GPU. {advice}")
+        offers = [
+            offer
+            for kind, nodes in by_kind.items()
+            for offer in self.offers_of(
+                Offer(
+                    provider=KUBERNETES,
+                    region=kubectl.context,
+                    zone=kubectl.namespace,
+                    instance_type=kind.value or None,
+                    gpu=kind.model,
+                ),
+                Queue(address=kubectl.context, selector={kind.label: kind.value} if kind.label else {}),
+                nodes,
+            )
+        ]
+        kubectl.create(manifests.job("orch-trial", offers[0], settings, ["orch-trial"], 1), "--dry-run=server")
+        return base.PriceList(offers, problems)
+
+    def _nodes(self, kubectl: Kubectl) -> tuple[dict[GpuKind, list[Node]], list[str]]:
+        """Returns the GPU nodes, or those that the user has described if none can be seen, and any problems."""
+        pods: list[Resource] = []
+        # Few users may list every pod. The GPUs then count as free, and the queue tells the truth.
+        with suppress(ClusterRefusal):
+            pods = kubectl.items("pods", "--all-namespaces", "--field-selector=status.phase=Running")
+        try:
+            by_kind, problems = gpu_nodes(kubectl.items("nodes"), pods, self._settings)
+        except ClusterRefusal:
+            by_kind, problems = (
+                {},
+                ["You may not list its nodes. Name their GPUs in compute.kubernetes.gpu, like H100:8."],
+            )
+        name, count = parse_gpu(self._settings.gpu) if self._settings.gpu else ("", None)
+        if by_kind or not (gpu := find_gpu(name)):
+            return by_kind, problems
+        count = count or 1
+        ram_gib = max(_UNSEEN_RAM_GIB, gpu.memory_gib / 2 + _UNSEEN_RAM_GIB * gpu.bf16)
+        return {GpuKind(gpu.name): [Node(count, count, _UNSEEN_CORES * count, ram_gib * count)] * _UNSEEN_NODES}, []
+
+    def submit(self, machine: Machine, job: MachineJob, env: dict[str, str]) -> None:
+        """Creates the Job first, so that no Secret is ever without an owner that takes it along."""
+        offer, kubectl, settings = machine.offer, _kubectl(machine.offer), _settings_of(job.spec.recipe.compute)
+        archive = job_bundle.pack_guest_bundle(job, {"machine": machine.name, "nodes": str(offer.nodes)})
+        secrets = manifests.secret_contents(machine.name, job_bundle.as_exports(env), archive)
+        checkpoint_gb = max(candidate.checkpoint_gb for candidate in job.spec.candidates)
+        grace_s = min(_LEAST_GRACE_S + _GRACE_S_PER_GB * checkpoint_gb / offer.nodes, _MOST_GRACE_S)
+        created = kubectl.create(manifests.job(machine.name, offer, settings, list(secrets), grace_s))
+        for name, files in secrets.items():
+            kubectl.create(manifests.secret(name, files, created))
+        if not settings.queue:  # Kueue starts a Job itself.
+            kubectl.patch(f"job/{machine.name}", {"spec": {"suspend": False}})
+
+    def send_keys(self, machine: Machine, encrypted: str) -> None:
+        with suppress(ClusterRefusal):  # The job has just ended.
+            changes = manifests.secret_data({"renewed-keys": encrypted.encode()})
+            _kubectl(machine.offer).patch(f"secret/{machine.name}", changes)
+
+    def look(self, machine: Machine) -> Sighting:
+        kubectl = _kubectl(machine.offer)
+        found = kubectl.items("jobs,pods", _selector(machine))
+        pods = [item for item in found if item["kind"] == "Pod"]
+        if not (job := next((item for item in found if item["kind"] == "Job"), None)):
+            return Sighting(Presence.GONE)
+        conditions = {entry["type"] for entry in job["status"].get("conditions", ()) if entry["status"] == "True"}
+        if conditions & {"Complete", "Failed"}:
+            return Sighting(Presence.IDLE, _why_ended(pods))
+        if job["spec"].get("suspend"):
+            queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
+            return Sighting(Presence.QUEUED, f"the queue {queue} has not admitted it." if queue else "it is suspended.")
+        live = [pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running")]
+        if pending := [pod for pod in live if pod["status"]["phase"] == "Pending"]:
+            return _why_pending(pending)
+        if len(live) + job["status"].get("succeeded", 0) >= machine.offer.nodes:
+            return Sighting(Presence.WORKING)
+        return Sighting(Presence.QUEUED, _why_no_pod(kubectl, machine))
+
+    def remove(self, machine: Machine) -> bool:
+        """Deletes the Job, its pods and its Secrets. A job that is released has saved, so its pods get no more time."""
+        kubectl, existed, give_up_at = _kubectl(machine.offer), False, time.monotonic() + _EXIT_WAIT_S
+        while kubectl.run("get", _KINDS, _selector(machine), "--output=name").strip():
+            if time.monotonic() > give_up_at:
+                raise ProviderError("Kubernetes still lists its pods.")
+            existed = True
+            kubectl.run("delete", _KINDS, _selector(machine), "--wait=false", "--grace-period=1", "--ignore-not-found")
+            time.sleep(_EXIT_POLL_S)
+        return existed
+
+    def machine_names(self, offer: Offer) -> Iterable[str]:
+        template = "{range .items[*]}{.metadata.labels." + MACHINE_LABEL + '}{" "}{end}'
+        return set(
+            _kubectl(offer).run("get", _KINDS, f"--selector={MACHINE_LABEL}", f"--output=jsonpath={template}").split()
+        )
+
+    def scope_of(self, offer: Offer) -> tuple[object, ...]:
+        return offer.region, offer.zone
+
+    def login(self, machine: Machine, node: int, *, terminal: bool) -> list[str] | None:
+        if not (pod := _running_pod(machine, node)):
+            return None
+        options = ["--stdin", f"--tty={str(terminal).lower()}", f"--container={manifests.CONTAINER}"]
+        return _kubectl(machine.offer).command("exec", *options, pod, "--", "bash", "-c")
+
+    def tunnel(self, machine: Machine, port: int) -> list[str] | None:
+        pod = _running_pod(machine, 0)
+        return _kubectl(machine.offer).command("port-forward", "--address=127.0.0.1", pod, str(port)) if pod else None
+
+
+def _settings_of(compute: Compute) -> Kubernetes:
+    settings = compute.kubernetes or Kubernetes()
+    return settings.model_copy(update={"image": settings.image or compute.image})
+
+
+def _is_on_a_volume(folder: Path, settings: Kubernetes) -> bool:
+    return any(folder.is_relative_to(path) for path in settings.volumes)
+
+
+def _kubectl(offer: Offer) -> Kubectl:
+    return Kubectl(queue_of(offer).address, offer.zone or "")
+
+
+def _selector(machine: Machine) -> str:
+    return f"--selector={MACHINE_LABEL}={machine.name}"
+
+
+def _check_rights(kubectl: Kubectl) -> None:
+    """Raises ClusterRefusal unless the user may both make a job and remove it."""
+    wanted = [(verb, kind) for kind, verbs in _RIGHTS.items() for verb in verbs.split()]
+    reviews = [
+        {
+            "apiVersion": "authorization.k8s.io/v1",
+            "kind": "SelfSubjectAccessReview",
+            "spec": {
+                "resourceAttributes": {
+                    "namespace": kubectl.namespace,
+                    "verb": verb,
+                    "group": "batch" if kind == "jobs" else "",
+                    "resource": kind,
+                }
+            },
+        }
+        for verb, kind in wanted
+    ]
+    answers = kubectl.run(
+        *("create", "--filename=-", "--validate=false", "--output=jsonpath={.status.allowed} "),
+        sent={"apiVersion": "v1", "kind": "List", "items": reviews},
+    )
+    if denied := [" ".join(right) for right, answer in zip(wanted, answers.split(), strict=True) if answer != "true"]:
+        raise ClusterRefusal(
+            f"In the namespace {kubectl.namespace} you may not {', '.join(denied)}. Set compute.kubernetes.namespace."
+        )
+
+
+def _running_pod(machine: Machine, node: int) -> str | None:
+    with suppress(ProviderError):
+        for pod in _kubectl(machine.offer).items("pods", _selector(machine), "--field-selector=status.phase=Running"):
+            if pod["metadata"]["annotations"].get("batch.kubernetes.io/job-completion-index") == str(node):
+                return f"pod/{pod['metadata']['name']}"
+    return None
+
+
+def _container_states(pods: Sequence[Resource], state: str) -> list[Resource]:
+    statuses = (status for pod in pods for status in pod["status"].get("containerStatuses", ()))
+    return [status["state"][state] for status in statuses if state in status["state"]]
+
+
+def _why_ended(pods: Sequence[Resource]) -> str:
+    failures = [state for state in _container_states(pods, "terminated") if state["exitCode"]]
+    if not (last := max(failures, key=lambda state: state.get("finishedAt") or "", default=None)):
+        return ""
+    return strip_control_codes(f"Its pod ended early ({last.get('reason')}). {last.get('message', '')[-1500:]}").strip()
+
+
+def _why_pending(pods: Sequence[Resource]) -> Sighting:
+    for state in _container_states(pods, "waiting"):
+        if state.get("reason") in _HOPELESS:
+            return Sighting(Presence.IDLE, f"Its pod cannot start: {state.get('message') or state['reason']}")
+    for condition in (condition for pod in pods for condition in pod["status"].get("conditions", ())):
+        if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
+            return Sighting(Presence.QUEUED, (condition.get("message") or "no node has room.").split(" preemption:")[0])
+    return Sighting(Presence.QUEUED, "its pod is starting, which includes fetching its image.")
+
+
+def _why_no_pod(kubectl: Kubectl, machine: Machine) -> str:
+    """Returns why the Job lacks a pod. A quota that is used up shows only in the Job's events."""
+    with suppress(ClusterRefusal):
+        if events := kubectl.items(
+            "events", f"--field-selector=involvedObject.name={machine.name},reason=FailedCreate"
+        ):
+            return str(events[-1]["message"]).rpartition("forbidden: ")[2]
+    return "Kubernetes has yet to make its pod."
