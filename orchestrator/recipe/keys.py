@@ -25,7 +25,7 @@ SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in SETTINGS if "." 
 
 
 def all_keys() -> list[str]:
-    return [*SETTINGS, *SECTIONS]
+    return [*SETTINGS, *dict.fromkeys(key.rpartition(".")[0] for key in SETTINGS if "." in key)]
 
 
 def setting_of(key: str) -> str | None:
@@ -57,9 +57,10 @@ def values_affecting(recipe: Recipe, tags: Affects) -> dict[str, Any]:
     for key in (key for key in SETTINGS if affects(key) & tags):
         if IF_SET in affects(key) and value_of(recipe, key) in (None, _default(key)):
             continue
-        section, _, name = key.rpartition(".")
+        *sections, name = key.split(".")
         mix_entry_keys = {name for name, field in DataSource.model_fields.items() if _tags(field) & tags}
-        (chosen.setdefault(section, {}) if section else chosen)[name] = key != "data.mix" or {"__all__": mix_entry_keys}
+        section = reduce(lambda outer, inner: outer.setdefault(inner, {}), sections, chosen)
+        section[name] = key != "data.mix" or {"__all__": mix_entry_keys}
     return recipe.model_dump(mode="json", include=chosen)
 
 

@@ -351,10 +351,8 @@ class Compute(Section):
     """SkyPilot's clouds, `slurm`, `kubernetes`, or `host` for `compute.hosts` alone. Default: every cloud set up."""
     hosts: Annotated[tuple[OwnHost, ...], CommaSeparated, Field(max_length=64), MACHINE | LIVE | SHARED] = ()
     """Your own GPU machines, as `ssh` names them. An entry may be `{address, usd_per_hour, devices, folder}`."""
-    slurm: Annotated[Slurm | None, MACHINE | LIVE | SHARED] = None
-    """Your Slurm cluster, where it differs from the defaults."""
-    kubernetes: Annotated[Kubernetes | None, MACHINE | LIVE | SHARED] = None
-    """Your Kubernetes cluster, where it differs from the defaults."""
+    slurm: Slurm | None = None
+    kubernetes: Kubernetes | None = None
     regions: Annotated[tuple[Text, ...], CommaSeparated, MACHINE | LIVE] = ()
     """Regions or zones to rent in. Default: any."""
     gpus: Annotated[tuple[Gpu, ...], CommaSeparated, MACHINE | LIVE] = ()

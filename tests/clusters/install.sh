@@ -9,6 +9,7 @@ cd "$folder/debs"
 apt-get download -qq slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 libhwloc15 liblua5.1-0 \
     containerd crun libyajl2 containernetworking-plugins busybox-static 2>/dev/null
 for package in *.deb; do dpkg -x "$package" "$folder/debian"; done
+for program in "$folder"/debian/usr/sbin/*-wlm; do ln -sf "${program##*/}" "${program%-wlm}"; done
 cd ..
 rm -rf debs
 micromamba create -y -q -p "$folder/kubernetes" -c conda-forge kubernetes-server kubernetes-node kubernetes-client etcd

@@ -54,7 +54,7 @@ mkdir -p /run/munge /run/slurm-state /run/slurmd
 mknod /run/gpu0 c 1 3 && mknod /run/gpu1 c 1 5
 chmod 600 /etc/munge.key
 munged --force --key-file /etc/munge.key --log-file /run/munge/log --seed-file /run/munge/seed
-{daemon} </dev/null &>/dev/null
+{daemon} </dev/null &>/tmp/started.log || {{ cat /tmp/started.log; exit 1; }}
 """
 
 
