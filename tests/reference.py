@@ -30,7 +30,7 @@ _TABLE = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(?=<!-- end -->)", re.D
 # `launch` stands for a run's status, which several commands print. tests/released/test_surface.py checks each key.
 UNRECORDED_JSON = {
     "launch": "job source_run eval_loss_before spares[] notes[] damage[] launched_by history[] kept_until result_step "
-    "cooldown[] reward answer_tokens cut_off_share",
+    "cooldown[] reward answer_tokens cut_off_share queue_reason",
     "launch.cooldown[]": "after_step last_step cause",
     "launch.history[]": "what by at",
     "launch.spares[]": "attempt provider region gpu gpu_count spot usd_per_hour machine ranks ended ready message",

@@ -177,10 +177,7 @@ def _conclusion(observation: Observation) -> Conclude | None:
     state = observation.state
     last = state.attempts[-1] if state.attempts and (state.attempts[-1].ended_at or 0) > state.resumed_at else None
     if last and last.ended == "succeeded":
-        best_note = f" The result is step {last.result_step:,}, the best on held-out rows." * (
-            last.result_step != last.step
-        )
-        return Conclude("succeeded", f"Finished at step {last.step:,}.{best_note}" if last.step else "Finished.")
+        return Conclude("succeeded", last.success_message)
     if observation.cancel or (last and last.ended == "cancelled"):
         return Conclude("cancelled", (last and not observation.cancel and last.message) or "Cancelled.")
     if last and last.ended in ("failed", "store_failed") and not _another_machine_may_help(observation):

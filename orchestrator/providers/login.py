@@ -29,6 +29,8 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
     machine = state.machine(state.attempts[-1].machine)
     if node >= machine.offer.nodes:
         raise InputError(f"{run} has {machine.offer.nodes} node(s), which --node counts from 0.")
+    if state.attempts[-1].is_queued:
+        raise OrchError(f"{run} has no allocation yet. `orch status {run}` says what it waits for.")
     if direct_command := login(machine, node, command):
         return direct_command
     for supervisor in (live for live in state.live_machines if live.role == "supervisor" and not live.is_ending):
@@ -46,8 +48,6 @@ def shell_command(store: Store, run: str, command: Sequence[str], node: int, *, 
         ]
         if relayed_command := login(supervisor, 0, second_hop):
             return relayed_command
-    if state.attempts[-1].is_queued:
-        raise OrchError(f"{run} has no allocation yet. `orch status {run}` says what it waits for.")
     if not (machine.answered or state.attempts[-1].heartbeat):
         raise OrchError(f"The machine of {run} is still starting. Try again in a minute.")
     raise OrchError(f"Only the computer that started {machine.name} has a way into it. Run `orch ssh` there.")

@@ -31,7 +31,12 @@ _DATA_FILE = re.compile(
     re.IGNORECASE,
 )
 # The user chooses the keys of these mappings, which may hold dots.
-_FREE_MAPPINGS: tuple[KeyPath, ...] = (("env",), ("sweep", "parameters"), ("compute", "kubernetes", "node_selector"), ("compute", "kubernetes", "volumes"),)
+_FREE_MAPPINGS: tuple[KeyPath, ...] = (
+    ("env",),
+    ("sweep", "parameters"),
+    ("compute", "kubernetes", "node_selector"),
+    ("compute", "kubernetes", "volumes"),
+)
 _SOURCE_PATH_KEYS = ("path", "eval_path", "image_folder")
 # These settings hold a local path, a URL or an id on the hub.
 _LOCATIONS: tuple[KeyPath, ...] = (

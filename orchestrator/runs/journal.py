@@ -8,6 +8,7 @@ from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.messages.notices import Notice
 from orchestrator.recipe.schema import Recipe
 from orchestrator.recipe.values import NAME
+from orchestrator.runs import requeue
 from orchestrator.runs.lease import AlreadySupervised, Lease
 from orchestrator.runs.records import codec, layout
 from orchestrator.runs.records.identity import RunDeleted, find_run_uid, find_spec, may_be_same_run
@@ -105,7 +106,8 @@ def _event_keys(store: Store, run: str, after_seq: int, run_uid: str | None) -> 
 
 
 def load_state(store: Store, run: str, run_uid: str | None = None) -> RunState:
-    return _load_state_and_new_events(store, run, run_uid)[0]
+    """Returns the run's state, with what a job at a cluster has done since the journal last heard of it."""
+    return requeue.with_unrecorded_progress(store, _load_state_and_new_events(store, run, run_uid)[0])
 
 
 def _load_state_and_new_events(store: Store, run: str, run_uid: str | None) -> tuple[RunState, list[Event]]:

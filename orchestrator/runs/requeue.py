@@ -8,6 +8,7 @@ journal catches up with them later.
 
 from collections.abc import Iterator
 
+from orchestrator.runs import lease
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id, attempt_number, attempt_token
 from orchestrator.runs.records.machines import Machine
@@ -107,10 +108,36 @@ def changed_waits(state: RunState) -> Iterator[Machine]:
             yield updated
 
 
-def with_unrecorded_allocations(store: Store, state: RunState) -> RunState:
-    """Returns the state as a supervisor would record it, for a reader that holds no lease."""
+def unrecorded_success(store: Store, state: RunState) -> Event | None:
+    """Returns the event that gives the run its verdict, if its job at a cluster has succeeded unrecorded."""
+    attempt = state.active
+    if not (attempt and attempt.candidate.offer.capabilities.queued) or state.verdict:
+        return None
+    heartbeat = find_heartbeat(store, state.run, attempt.id)
+    if not (heartbeat and heartbeat.outcome and heartbeat.outcome.kind == "succeeded"):
+        return None
+    attempt = attempt.with_heartbeat(heartbeat).replace(ended="succeeded", ended_at=heartbeat.at)
+    return Event(
+        at=heartbeat.at,
+        attempt=attempt,
+        checkpoint_step=heartbeat.checkpoint_step,
+        verdict="succeeded",
+        text=attempt.success_message,
+        kind="success",
+    )
+
+
+def with_unrecorded_progress(store: Store, state: RunState) -> RunState:
+    """Returns the state as a supervisor would record it, for a reader that holds no lease.
+
+    A job at a cluster ends and removes itself, so a run that has succeeded there with no supervisor is finished.
+    """
     seq, updated_at = state.seq, state.updated_at
     for ended, following in unrecorded_allocations(store, state):
         state = state.apply(Event(attempt=ended))
         state = state.apply(requeue_event(state, ended, following))
-    return state.replace(seq=seq, updated_at=updated_at)
+    state = state.replace(seq=seq, updated_at=updated_at)
+    success = unrecorded_success(store, state)
+    if success and not state.standby and not lease.holder(store, state.run, store.now()):
+        return state.apply(success.replace(seq=seq, state="succeeded"))
+    return state

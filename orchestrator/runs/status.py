@@ -216,7 +216,6 @@ def read_status(store: Store, run: str) -> Status:
             f"{state.lost_events:,} of the events in {store.url}/{RunKeys(run).events} cannot be read, so the bill "
             "may be off. `orch resume` and `orch cancel` find its machines without them."
         )
-    state = requeue.with_unrecorded_allocations(store, state)
     for attempt in state.under_way:
         if heartbeat := find_heartbeat(store, run, attempt.id):
             state = state.with_heartbeat(attempt.id, heartbeat)

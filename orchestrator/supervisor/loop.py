@@ -29,7 +29,7 @@ from orchestrator.supervisor.fleet import Fleet, Submit
 from orchestrator.supervisor.monitor import AttemptMonitor
 from orchestrator.supervisor.outage import Outage
 from orchestrator.supervisor.prices import PriceReader
-from orchestrator.supervisor.reconcile import reconcile
+from orchestrator.supervisor.reconcile import reconcile, record_allocations
 from orchestrator.supervisor.unobserved import UnobservedMachine
 from orchestrator.system.threads import in_background
 
@@ -133,7 +133,9 @@ class Supervisor:
         if not self._reconciled:
             reconcile(self._journal, self._providers)
             self._reconciled = True
-        self._record_allocations()
+        monitor = self._monitor_of(self._journal.state.active)
+        if not monitor or self._clock.now() - monitor.liveness.heard_at >= self._timeouts.probe_after_s:
+            record_allocations(self._journal)
         under_way = self._journal.state.under_way
         self._monitors = {
             attempt.id: self._monitors.get(attempt.id) or self._new_monitor(attempt) for attempt in under_way
@@ -148,15 +150,6 @@ class Supervisor:
         # With no active attempt, the next action may rent or conclude, so the request to cancel is read on every tick.
         if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._timeouts.cancel_every_s):
             self._read_cancel()
-
-    def _record_allocations(self) -> None:
-        """Records the attempts that a job at a cluster has gone on to by itself, unless its worker was just heard."""
-        journal, monitor = self._journal, self._monitor_of(self._journal.state.active)
-        if monitor and self._clock.now() - monitor.liveness.heard_at < self._timeouts.probe_after_s:
-            return
-        for ended, following in requeue.unrecorded_allocations(self._store, journal.state):
-            journal.record(attempts.end_event(ended) if journal.state.active else Event(attempt=ended))
-            journal.record(requeue.requeue_event(journal.state, ended, following))
 
     def _new_monitor(self, attempt: Attempt) -> AttemptMonitor:
         return AttemptMonitor(self._store, self._keys.attempt(attempt.id), self._clock.now())
@@ -244,7 +237,7 @@ class Supervisor:
                 self._journal.lease.renew_if_due()
                 first = next(attempt for attempt in self._journal.state.attempts if attempt.machine == after.machine)
                 requeue.store_next_attempt(self._store, self._keys.attempt(after.id), spec.replace(first_id=first.id))
-                self._record_allocations()
+                record_allocations(self._journal)
             case actions.Probe(machine):
                 if monitor := self._monitor_of(self._journal.state.under_way_on(machine.name)):
                     monitor.probe = self._submit(lambda: self._providers.of(machine.offer).inspect(machine))

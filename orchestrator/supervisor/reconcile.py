@@ -1,9 +1,10 @@
-"""Restores to a run's journal what its lost events held, from the attempts' own records."""
+"""Adds to a run's journal what only the attempts' own records show: lost events, and further allocations."""
 
 from typing import NamedTuple
 
 from orchestrator.messages.notices import warning
 from orchestrator.providers.registry import Providers
+from orchestrator.runs import requeue
 from orchestrator.runs.journal import Journal, load_any_spec, unrecorded_attempts
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_ids, attempt_number, attempt_token
@@ -11,6 +12,7 @@ from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import AttemptSpec, WorkerControl, find_heartbeat
 from orchestrator.runs.records.state import Attempt, Event, ending_of
 from orchestrator.runs.store_identity import address_prefix, own_prefixes, prefix_of
+from orchestrator.supervisor.attempts import end_event
 from orchestrator.supervisor.orphans import listed_machines
 
 
@@ -22,7 +24,23 @@ class _AllowanceEnd(NamedTuple):
 
 
 def reconcile(journal: Journal, providers: Providers) -> None:
-    """Records again the attempts and machines whose events are lost. It writes nothing if the journal is intact."""
+    """Brings the journal up to date. It writes nothing if the journal is intact, and no job has gone on without it."""
+    _record_lost_events(journal, providers)
+    record_allocations(journal)
+    if not journal.state.standby and (success := requeue.unrecorded_success(journal.lease.store, journal.state)):
+        journal.record(success)
+
+
+def record_allocations(journal: Journal) -> None:
+    """Records the attempts that a job at a cluster has gone on to by itself."""
+    for ended, following in requeue.unrecorded_allocations(journal.lease.store, journal.state):
+        if journal.state.active:
+            journal.record(end_event(ended))
+        journal.record(requeue.requeue_event(journal.state, ended, following))
+
+
+def _record_lost_events(journal: Journal, providers: Providers) -> None:
+    """Records again the attempts and machines whose events are lost."""
     store, known_until = journal.lease.store, journal.state.updated_at
     unrecorded, unreadable = unrecorded_attempts(store, journal.state), _unreadable_attempts(journal)
     # Losing the last events leaves no gap in the numbers, so the loss is recorded here.

@@ -95,9 +95,11 @@ class Slurm:
         # A folder that only root may enter is covered by one that anyone may, with just what is needed put back in it.
         keep = [*([sys.base_prefix] if bare else PYTHON), str(DEBIAN), str(self.shared)]
         root_only = {str(parent) for path in keep for parent in Path(path).parents if not parent.stat().st_mode & 1}
-        hide = {"/home", pwd.getpwuid(0).pw_dir, str(CHECKOUT), *root_only, *([sys.prefix] if bare else [])}
-        # Only the login node has orch itself, for a user who types there.
-        keep += [str(CHECKOUT)] if name == "login" and not bare else []
+        hide = {"/home", pwd.getpwuid(0).pw_dir, *root_only, *([sys.prefix] if bare else [])}
+        if name == "login" and not bare:  # Only the login node has orch itself, for a user who types there.
+            keep.append(str(CHECKOUT))
+        else:
+            hide.add(str(CHECKOUT))
         layout = Layout(name, str(self.cloud.folder / name), "/", hide=sorted(hide), keep=keep, files=files)
         return self.cloud.network.add_host(layout)
 

@@ -38,12 +38,14 @@ def test_each_transition_leads_to_its_phase(machine, phase, may_exist):
     assert (machine.phase, machine.may_exist) == (phase, may_exist)
 
 
-def test_a_machine_in_a_queue_says_so_and_costs_nothing_until_it_is_created():
+def test_a_job_at_a_cluster_costs_nothing_and_uses_no_allowance_while_it_waits():
     offer = OFFER.replace(capabilities=Capabilities(queued=True))
-    waiting = NEW.replace(offer=offer)
-    assert waiting.phase is MachinePhase.QUEUED
-    assert (machine_usd(waiting, 3700), machine_usd(NEW, 3700), machine_usd(waiting.created(1900), 3700)) == (0, 1, 0.5)
+    waiting = NEW.replace(offer=offer, queued_at=100, expires_at=2000, queue_reason="No room.").launched(100)
+    assert (waiting.phase, machine_usd(waiting, 3700), waiting.has_expired(3700)) == (MachinePhase.QUEUED, 0, False)
+    running = waiting.with_waits(1800, None)
+    assert (running.phase, machine_usd(running, 3700), running.expires_at) == (MachinePhase.RUNNING, 0.5, 3800)
+    assert machine_usd(running.with_waits(1800, 3700), 99_999) == 0.5
     attempt = Attempt(id="000001-a", machine="m", candidate=Candidate(offer=offer), started_at=100)
     spec = RunSpec(recipe=Recipe(name="job", command="true"), created_at=0, orch_version="0")
     status = Status(spec, RunState(run="job", attempts=(attempt,), machines=(waiting,)), 3700)
-    assert activity(status).startswith("waiting in the queue on 1x L4")
+    assert status.to_json()["state"] == "queued" and activity(status).endswith(": No room")

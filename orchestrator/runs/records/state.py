@@ -105,6 +105,12 @@ class Attempt(Value):
         return (self.heartbeat and self.heartbeat.result_step) or self.step
 
     @property
+    def success_message(self) -> str:
+        """The message of a run that this attempt has finished."""
+        best = f" The result is step {self.result_step:,}, the best on held-out rows." * (self.result_step != self.step)
+        return f"Finished at step {self.step:,}.{best}" if self.step else "Finished."
+
+    @property
     def cause(self) -> Cause | None:
         return self.heartbeat.outcome.cause if self.heartbeat and self.heartbeat.outcome else None
 
