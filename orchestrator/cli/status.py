@@ -30,6 +30,10 @@ def status(run: common.AnyRunArg = None, store: common.StoreOpt = None, as_json:
             from orchestrator.cleanup.delete import confirm_gone
 
             run_status = confirm_gone(opened_store, run_status)
+        elif not run_status.supervised and run_status.shown_state == "queued":
+            from orchestrator.supervisor.control import with_queue_reason
+
+            run_status = with_queue_reason(run_status)
     summary.report(opened_store, run_status, as_json)
 
 

@@ -7,11 +7,12 @@ import typer
 
 from orchestrator.cli import output
 from orchestrator.messages.units import duration, usd_of_budget, utc_time
+from orchestrator.runs import requeue
 from orchestrator.runs.jobs.base import ResultKind
 from orchestrator.runs.locate import find_store
 from orchestrator.runs.people import current_user
 from orchestrator.runs.records.layout import attempt_number
-from orchestrator.runs.records.state import Attempt
+from orchestrator.runs.records.state import Attempt, ending_of
 from orchestrator.runs.repeat import how_to_train_on
 from orchestrator.runs.status import Status
 from orchestrator.storage.base import Store
@@ -59,6 +60,9 @@ def activity(status: Status) -> str:
         if state.standby
         else ""
     )
+    if heartbeat and heartbeat.outcome and not status.supervised:
+        ending = ending_of(heartbeat.outcome).replace("_", " ")
+        return f"its attempt on {state.active.candidate.offer} has ended: {ending}"
     if state.active.is_queued:
         reason = f": {status.queue_reason.rstrip('.')}" if status.queue_reason else ""
         waited = duration(max(0.0, status.at - state.active.started_at))
@@ -137,7 +141,13 @@ def _advice(store: Store, status: Status) -> list[str]:
     if status.state.kept_until(status.at):
         return [f"Look around: {command_line('ssh', store, run)}", f"Release it:  {command_line('cancel', store, run)}"]
     lines = [f"{name} may still be billing: its deletion is not confirmed." for name in status.may_still_be_billing]
-    if status.supervisor == "dead":
+    active = status.state.active
+    goes_on = active and active.candidate.offer.capabilities.queued and requeue.goes_on(active.heartbeat)
+    if status.supervisor == "dead" and goes_on:
+        lines.append(
+            f"With no supervisor, it stays at the cluster. Take over with `{command_line('resume', store, run)}`."
+        )
+    elif status.supervisor == "dead":
         lines.append(f"Its supervisor is dead. Take over with `{command_line('resume', store, run)}`.")
     if lines and not status.supervised:
         lines.append(f"To stop all of it: {command_line('cancel', store, run)}")

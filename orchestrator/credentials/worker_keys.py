@@ -66,7 +66,7 @@ def bucket_of(store: Store) -> S3Store:
     return bucket
 
 
-def describe_key(store: Store, spec: RunSpec) -> str:
+def describe_key(store: Store, spec: RunSpec, *, may_wait: bool = False) -> str:
     """Returns the plan's description of a worker's key.
 
     It mints keys once, so that a refusal comes before the launch.
@@ -75,7 +75,7 @@ def describe_key(store: Store, spec: RunSpec) -> str:
     if fallback := fallback_key(bucket):
         return f"your dedicated key for the bucket, which opens every run there. {fallback.why.splitlines()[0]}"
     scope = worker_scope(bucket, spec)
-    lifetime = duration(_lifetime_s(bucket, spec, scope))
+    lifetime = duration(_lifetime_s(bucket, spec, scope, may_wait=may_wait))
     ending = "is told to stop" if spec.job.runs_users_script else "saves and stops"
     outside = "".join(f", also in {name}" for name in other_buckets(bucket, scope))
     return (
@@ -95,10 +95,12 @@ def short_lifetime_s(store: Store, spec: RunSpec) -> float | None:
     return lifetime_s if lifetime_s < min(_planned_hours(spec) * 3600, _NIGHT_S) else None
 
 
-def renew(store: Store, spec: RunSpec, public_key: str, fingerprint: str | None = None) -> tuple[Keys, Renewal]:
+def renew(
+    store: Store, spec: RunSpec, public_key: str, fingerprint: str | None = None, *, may_wait: bool = False
+) -> tuple[Keys, Renewal]:
     """Mints new keys for a worker. Returns them, and the record that carries them encrypted for `public_key`."""
     bucket = bucket_of(store)
-    keys = _mint_for_run(bucket, spec, worker_scope(bucket, spec, fingerprint))
+    keys = _mint_for_run(bucket, spec, worker_scope(bucket, spec, fingerprint), may_wait=may_wait)
     encrypted = temporary_keys.encrypt(keys, public_key)
     return keys, Renewal(public_key=public_key, encrypted=encrypted, renew_at=keys.renew_at, fingerprint=fingerprint)
 
@@ -106,8 +108,8 @@ def renew(store: Store, spec: RunSpec, public_key: str, fingerprint: str | None 
 class WorkerKeys:
     """One attempt's credentials, from its launch until they are on the machine."""
 
-    def __init__(self, store: Store, spec: RunSpec, attempt: str) -> None:
-        self._bucket, self._spec, self._attempt = bucket_of(store), spec, attempt
+    def __init__(self, store: Store, spec: RunSpec, attempt: str, *, may_wait: bool = False) -> None:
+        self._bucket, self._spec, self._attempt, self._may_wait = bucket_of(store), spec, attempt, may_wait
         self._private_key, self._public_key = temporary_keys.new_key_pair()
         self._renewal: Renewal | None = None
 
@@ -120,7 +122,7 @@ class WorkerKeys:
         """Returns the variables that give the worker access to the bucket. Each call mints new keys, if it can."""
         if fallback := fallback_key(self._bucket):
             return address_env(self._bucket) | key_env(fallback.key)
-        keys, self._renewal = renew(self._bucket, self._spec, self._public_key)
+        keys, self._renewal = renew(self._bucket, self._spec, self._public_key, may_wait=self._may_wait)
         all_keys_env = {temporary_keys.KEYS_VARIABLE: temporary_keys.as_variable(keys, self._private_key)}
         return address_env(self._bucket) | key_env(keys.keys[0]) | all_keys_env
 
@@ -133,15 +135,16 @@ class WorkerKeys:
             codec.write(self._bucket, renewal_key(self._spec.name, self._attempt), self._renewal)
 
 
-def _mint_for_run(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> Keys:
-    """Mints keys that outlast the run if the service allows, with a margin for a wrong estimate and for preemptions."""
-    # Nobody knows how long a job will wait in a cluster's queue.
-    may_wait = any(candidate.offer.capabilities.queued for candidate in spec.candidates)
+def _mint_for_run(bucket: S3Store, spec: RunSpec, scope: list[Grant], *, may_wait: bool) -> Keys:
+    """Mints keys that outlast the run if the service allows, with a margin for a wrong estimate and for preemptions.
+
+    A job that `may_wait` in a cluster's queue gets the longest lifetime, since nobody knows for how long it will.
+    """
     return mint(bucket, scope, math.inf if may_wait else max(_MIN_LIFETIME_S, 2 * _planned_hours(spec) * 3600))
 
 
-def _lifetime_s(bucket: S3Store, spec: RunSpec, scope: list[Grant]) -> float:
-    return round(_mint_for_run(bucket, spec, scope).lifetime_s, -1)
+def _lifetime_s(bucket: S3Store, spec: RunSpec, scope: list[Grant], *, may_wait: bool = False) -> float:
+    return round(_mint_for_run(bucket, spec, scope, may_wait=may_wait).lifetime_s, -1)
 
 
 def _planned_hours(spec: RunSpec) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 from orchestrator.messages.errors import OrchError
 from orchestrator.messages.notices import Notice, warning
@@ -24,6 +25,7 @@ from orchestrator.runs.people import current_user
 from orchestrator.runs.records import codec
 from orchestrator.runs.records.identity import check_run_uid
 from orchestrator.runs.records.layout import RunKeys
+from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.messages import Cancel, find_cancel
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.runs.records.state import RunState
@@ -95,6 +97,15 @@ def _after_finish(store: Store, status: Status, observer: Observer | None) -> No
         list_statuses(store)  # This updates the index, so that `orch status` never has many runs to read.
         if (status.spec.billed or not status.spec.local) and not status.spec.unknown_settings:
             record_run(store, status.spec, status.state)
+
+
+def with_queue_reason(status: Status) -> Status:
+    """Returns the status of a queued run with what its cluster says now, which no supervisor is there to record."""
+    machine = status.state.machine(status.state.attempts[-1].machine)
+    presence, reason = Providers().of(machine.offer).inspect(machine)
+    if presence in (Presence.GONE, Presence.IDLE, Presence.CANCELLED):
+        reason = f"the cluster no longer has its job. {reason}".strip()
+    return replace(status, state=status.state.with_machine(machine.replace(queue_reason=reason)))
 
 
 def request_cancel(store: Store, run: str, keep_machine: bool = False, save: bool = True) -> None:

@@ -80,7 +80,7 @@ class _Renewer:
         )
         fingerprint = renewal.fingerprint or (wanted.fingerprint if wanted else None)
         if store.now() >= renewal.renew_at or fingerprint != renewal.fingerprint:
-            _, renewal = renew(store, self._spec, renewal.public_key, fingerprint)
+            _, renewal = renew(store, self._spec, renewal.public_key, fingerprint, may_wait=is_queued)
             self._journal.lease.recheck()
             codec.write(store, key, renewal)
         if is_queued and machine.billed_from and self._sent.get(machine.name) != renewal:

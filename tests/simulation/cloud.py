@@ -6,7 +6,7 @@ from orchestrator.pricing.disks import ordered_gb
 from orchestrator.providers.base import LaunchError, LaunchResult, ProviderError
 from orchestrator.providers.skypilot.machine_options import node_config
 from orchestrator.runs.records.layout import RunKeys
-from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Presence, Timeouts
+from orchestrator.runs.records.machines import PRICE_MARGIN, Machine, Presence, Sighting, Timeouts
 from tests.simulation.market import ADDRESS_USD_PER_HOUR, Market, disk_usd_per_hour
 from tests.simulation.store import MemoryStore
 from tests.simulation.worker import Worker
@@ -316,6 +316,12 @@ class Cloud:
         if self.status_fails:
             raise ProviderError("Timed out.")
         return Presence.STOPPED if instance and instance.exists else Presence.GONE
+
+    def inspect(self, machine):
+        return Sighting((yield from self.probe(machine)))
+
+    def searching(self, offers):
+        return self
 
     def find(self, prefix, warn):
         listed = (

@@ -123,7 +123,7 @@ class ClusterProvider(base.Provider):
         if as_bucket(store):
             from orchestrator.credentials import worker_keys  # boto3 is slow to import.
 
-            names.append(worker_keys.describe_key(store, spec))
+            names.append(worker_keys.describe_key(store, spec, may_wait=True))
         return [f"To {self.name}, in {self.secrets_kept_in}: {'; '.join(names)}"] if names else []
 
     def handle(self, name: str, offer: Offer) -> dict[str, str]:
@@ -137,7 +137,7 @@ class ClusterProvider(base.Provider):
             if as_bucket(store):
                 from orchestrator.credentials.worker_keys import WorkerKeys  # boto3 is slow to import.
 
-                keys = WorkerKeys(store, job.spec, job.attempt or "")
+                keys = WorkerKeys(store, job.spec, job.attempt or "", may_wait=True)
                 env |= keys.env()
         job.confirm()
         if keys:

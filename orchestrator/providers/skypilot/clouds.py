@@ -44,7 +44,7 @@ _MITHRIL = Terms(
     multi_node=False,
     exclusion_reason="SkyPilot bids up to $32/h in its auction whatever the listed price, so a budget would not hold.",
 )
-# Kubernetes, Slurm, SSH and vSphere are left out because they have no prices to plan with. IBM is left out because
+# Kubernetes and Slurm have providers of their own. SSH and vSphere have no prices to plan with. IBM is left out because
 # SkyPilot has no listing there that could confirm a deletion.
 CLOUDS = {
     "runpod": Cloud(

@@ -5,6 +5,7 @@ user may not do and a job does not need, and nothing replaces its pods while the
 """
 
 import json
+import re
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -150,6 +151,8 @@ class KubernetesProvider(ClusterProvider):
             queue = job["metadata"]["labels"].get("kueue.x-k8s.io/queue-name")
             return Sighting(Presence.QUEUED, f"the queue {queue} has not admitted it." if queue else "it is suspended.")
         live = [pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running")]
+        if any(map(_has_lost_its_node, live)):
+            return Sighting(Presence.STOPPED)
         if pending := [pod for pod in live if pod["status"]["phase"] == "Pending"]:
             return _why_pending(pending)
         if len(live) + job["status"].get("succeeded", 0) >= machine.offer.nodes:
@@ -245,6 +248,15 @@ def _container_states(pods: Sequence[Resource], state: str) -> list[Resource]:
     return [status["state"][state] for status in statuses if state in status["state"]]
 
 
+def _has_lost_its_node(pod: Resource) -> bool:
+    """Returns whether the pod's node has fallen silent. Kubernetes replaces such a pod only once the node is removed."""
+    is_unready = any(
+        (entry["type"], entry["status"]) == ("Ready", "False") for entry in pod["status"].get("conditions", ())
+    )
+    is_container_ready = any(status["ready"] for status in pod["status"].get("containerStatuses", ()))
+    return is_unready and is_container_ready and not pod["spec"].get("readinessGates")
+
+
 def _why_ended(pods: Sequence[Resource]) -> str:
     failures = [state for state in _container_states(pods, "terminated") if state["exitCode"]]
     if not (last := max(failures, key=lambda state: state.get("finishedAt") or "", default=None)):
@@ -258,7 +270,9 @@ def _why_pending(pods: Sequence[Resource]) -> Sighting:
             return Sighting(Presence.IDLE, f"Its pod cannot start: {state.get('message') or state['reason']}")
     for condition in (condition for pod in pods for condition in pod["status"].get("conditions", ())):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
-            return Sighting(Presence.QUEUED, (condition.get("message") or "no node has room.").split(" preemption:")[0])
+            # The scheduler's message goes on to say why it could free no node either.
+            message = re.split(" no new claims| preemption:", condition.get("message") or "no node has room.")[0]
+            return Sighting(Presence.QUEUED, message)
     return Sighting(Presence.QUEUED, "its pod is starting, which includes fetching its image.")
 
 
