@@ -77,6 +77,15 @@ def await_outcome(cloud, run, attempt):
     return until(lambda: heartbeat(cloud, run, attempt).get("outcome"), f"the end of attempt {attempt}")
 
 
+def assert_gc_removes_only_the_orphan(cloud, user, orphan):
+    """Deletes the records of a run that waits with no supervisor, and checks that `gc` then finds its job."""
+    assert user.json("gc")["machines"] == []
+    machine = user.json("status", orphan)["attempts"][0]["machine"]
+    for key in (*cloud.objects(f"runs/{orphan}/"), f"runs/_summaries/{orphan}.json"):
+        cloud.delete(key)
+    assert user.json("gc")["machines"] == [machine]
+
+
 def assert_no_step_was_lost(status, endings):
     attempts = status["attempts"]
     assert [attempt["ended"] for attempt in attempts] == endings, attempts

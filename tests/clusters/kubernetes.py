@@ -67,7 +67,8 @@ base_runtime_spec = "{_FOLDER}/container.json"
 options = {{BinaryName = "{_FOLDER}/bin/crun"}}
 """
 _CRUN = f"""#!/bin/sh
-LD_LIBRARY_PATH={DEBIAN}/usr/lib/{platform.machine()}-linux-gnu exec {DEBIAN}/usr/bin/crun --cgroup-manager=disabled "$@"
+LD_LIBRARY_PATH={DEBIAN}/usr/lib/{platform.machine()}-linux-gnu \\
+    exec {DEBIAN}/usr/bin/crun --cgroup-manager=disabled "$@"
 """
 # kubelet writes settings of the whole computer's kernel, and manages its cgroups. It is shown private copies of the
 # first and a read-only view of the second. crun refuses to start if it finds both versions of cgroups.
@@ -92,7 +93,8 @@ start kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certs --adv
 start containerd -c containerd.toml
 for _ in $(seq 300); do kubectl get --raw /readyz &>/dev/null && break; sleep 1; done
 start kube-controller-manager --kubeconfig=admin --leader-elect=false --secure-port=0 \\
-    --service-account-private-key-file=accounts.key --root-ca-file=certs/apiserver.crt --flex-volume-plugin-dir=/run/flex
+    --service-account-private-key-file=accounts.key --root-ca-file=certs/apiserver.crt \\
+    --flex-volume-plugin-dir=/run/flex
 start kube-scheduler --kubeconfig=admin --leader-elect=false --secure-port=0
 ctr -n k8s.io images import image.tar
 start kubelet --config=kubelet.yaml --kubeconfig=admin --node-ip={address}

@@ -86,15 +86,16 @@ def test_real_kubernetes_is_left_clean_after_a_cancel_a_failure_and_a_crash(lab,
     failed = user.json("launch", recipe, "--name", "e", "--set", "compute.kubernetes.image=NO/IMAGE", code=1)
     assert "Its pod cannot start" in failed["message"] and not cluster.leftovers()
 
-    # The launcher crashes, and the pod is killed with no time to save. The job goes on, until its records are gone.
+    # A worker is killed with no time to save, and then the launcher crashes while another of its runs waits.
     crashing = cluster.let_in(new_user(providers=()))
     crashing.orch("launch", recipe, "--name", "f", "--detach")
     jobs.await_steps(lab, "f", 1)
-    crashing.laptop.shut_down()
     cluster.run("kill -KILL $(pgrep -f 'trainers.worker.allocatio[n]')")
     jobs.await_steps(lab, "f", 2)
-    assert user.json("gc")["machines"] == [] and cluster.my_pods()
-    for key in lab.objects("runs/f/"):
-        lab.delete(key)
-    assert len(user.json("gc")["machines"]) == 1
+    crashing.orch("launch", recipe, "--name", "g", "--detach")
+    crashing.laptop.shut_down()
+    until(lambda: user.json("status", "g")["supervisor"] == "dead", "the lease to expire")
+    assert "Insufficient nvidia.com/gpu" in user.json("status", "g")["queue_reason"]
+    jobs.assert_gc_removes_only_the_orphan(lab, user, "g")
+    assert user.json("cancel", "f")["checkpoint_step"] > 0
     assert not cluster.leftovers() and is_untouched()

@@ -104,19 +104,18 @@ def test_real_slurm_is_left_clean_after_a_cancel_a_failure_and_a_crash(lab, new_
     failed = user.json("launch", recipe, "--name", "d", "--yes", "--set", "command=exit 3", code=1)
     assert failed["state"] == "failed" and not slurm.leftovers()
 
-    # The launcher and the worker crash at once. The job goes on, until the run's records are gone too.
+    # The launcher and the worker crash at once. One job goes on, and another waits.
     crashing = slurm.let_in(new_user(providers=()))
     crashing.orch("launch", recipe, "--name", "e", "--yes", "--detach")
     jobs.await_steps(lab, "e", 1)
+    crashing.orch("launch", recipe, "--name", "f", "--yes", "--detach", "--set", "compute.nodes=2")
     crashing.laptop.shut_down()
     run_on(slurm.hosts["n1"], "kill -KILL $(pgrep -u me -f 'trainers.worker.allocatio[n]')")
     jobs.await_steps(lab, "e", 2)
-    until(lambda: user.json("status", "e")["supervisor"] == "dead", "the lease to expire")
-    assert user.json("gc")["machines"] == [] and slurm.my_jobs()
-    for key in lab.objects("runs/e/"):
-        lab.delete(key)
-    user.json("gc")
-    until(lambda: not slurm.leftovers(), "the job to go")
+    until(lambda: user.json("status", "f")["supervisor"] == "dead", "the lease to expire")
+    jobs.assert_gc_removes_only_the_orphan(lab, user, "f")
+    assert len(slurm.my_jobs()) == 1 and user.json("cancel", "e")["checkpoint_step"] > 0
+    assert not slurm.leftovers()
     assert slurm.field(neighbour, "JobState") == "RUNNING" and slurm.field(neighbour, "Restarts") == "0"
 
 
@@ -175,6 +174,12 @@ def test_real_slurm_needs_no_bucket_for_a_user_on_its_login_node(lab, tiny_model
     assert (launch.json()["state"], slurm.leftovers()) == ("succeeded", [])
     user.orch("export", "tiny", "out")
     assert (slurm.home / "out/adapter_model.safetensors").exists() and (slurm.home / "orch-runs/tiny").is_dir()
+
+    # A job that uses the result goes to the cluster too.
+    answering = user.start(
+        "generate", "tiny", "sums.jsonl", "--out", "answers.jsonl", "--max-new-tokens", "2", "--json"
+    )
+    assert answering.json()["rows"] == 64 and "at slurm/lab/gpu" in answering.output
 
 
 def test_real_slurm_nodes_need_no_internet(lab, new_user, tiny_model, tmp_path):

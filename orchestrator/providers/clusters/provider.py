@@ -113,8 +113,15 @@ class ClusterProvider(base.Provider):
                 vcpus=cores,
                 ram_gib=ram_gib and _MEMORY_SHARE * ram_gib,
                 capabilities=self.offered_capabilities()[0],
-                queue=queue.replace(nodes=len(large), free_nodes=sum(node.free_gpus >= count for node in large)),
+                queue=queue.replace(
+                    nodes=sum(self.places_in(node.gpus, count) for node in large),
+                    free_nodes=sum(self.places_in(node.free_gpus, count) for node in large),
+                ),
             )
+
+    def places_in(self, gpus: int, count: int) -> int:
+        """Returns how many of a job's nodes, with `count` GPUs each, fit on one of the cluster's that has `gpus`."""
+        return int(gpus >= count)
 
     def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         if not any(candidate.offer.provider == self.name for candidate in spec.candidates):

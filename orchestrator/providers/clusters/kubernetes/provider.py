@@ -120,6 +120,10 @@ class KubernetesProvider(ClusterProvider):
         ram_gib = max(_UNSEEN_RAM_GIB, gpu.memory_gib / 2 + _UNSEEN_RAM_GIB * gpu.bf16)
         return {GpuKind(gpu.name): [Node(count, count, _UNSEEN_CORES * count, ram_gib * count)] * _UNSEEN_NODES}, []
 
+    def places_in(self, gpus: int, count: int) -> int:
+        """Returns how many pods fit, since each of a job's nodes is a pod."""
+        return max(0, gpus) // count
+
     def submit(self, machine: Machine, job: MachineJob, env: dict[str, str]) -> None:
         """Creates the Job first, so that no Secret is ever without an owner that takes it along."""
         offer, kubectl, settings = machine.offer, _kubectl(machine.offer), _settings_of(job.spec.recipe.compute)
@@ -249,7 +253,7 @@ def _container_states(pods: Sequence[Resource], state: str) -> list[Resource]:
 
 
 def _has_lost_its_node(pod: Resource) -> bool:
-    """Returns whether the pod's node has fallen silent. Kubernetes replaces such a pod only once the node is removed."""
+    """Returns whether the pod's node has fallen silent. Kubernetes replaces it only once the node is removed."""
     is_unready = any(
         (entry["type"], entry["status"]) == ("Ready", "False") for entry in pod["status"].get("conditions", ())
     )
