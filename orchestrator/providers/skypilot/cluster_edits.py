@@ -22,6 +22,7 @@ class Edits(TypedDict):
     cluster: str  # This is the cluster's name at the provider.
     key_paths: list[str]  # The cluster gets only these key files, which come from `key_files`.
     node_config: dict[str, Any]  # This is merged into the config of each node type.
+    setup_commands: list[str]  # Each node runs these after SkyPilot's own set-up commands, and before Ray starts.
 
 
 def key_files(providers: Iterable[str], *, supervisor: bool) -> Iterator[str]:
@@ -48,7 +49,11 @@ def apply(config: dict[str, Any], edits: Edits) -> dict[str, Any]:
         if any(_from_home(target).is_relative_to(path) for path in needed_paths)
     }
     node_types = {name: {"node_config": edits["node_config"]} for name in config["available_node_types"]}
-    return _deep_merge(config, {"available_node_types": node_types}) | {"file_mounts": mounts}
+    changes = {
+        "available_node_types": node_types,
+        "setup_commands": [*config.get("setup_commands", ()), *edits["setup_commands"]],
+    }
+    return _deep_merge(config, changes) | {"file_mounts": mounts}
 
 
 def _from_home(target: str) -> Path:

@@ -20,6 +20,8 @@ from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.offers import Offer
 
 _AUTODOWN_MINUTES = 10  # SkyPilot deletes a machine that is idle for this long, in case the watchdog never started.
+# job.sh puts the script there. If the job has not begun, the script is missing and SkyPilot goes on to start the job.
+_DELAY_RAY = f"bash ~/{STATE_FOLDER}/machine/delay_ray.sh ~/{STATE_FOLDER} || true"
 _submit_lock = threading.Lock()  # SkyPilot's settings are global to the process.
 
 
@@ -99,6 +101,8 @@ def edits_for(machine: Machine, job: MachineJob, identity: dict[str, Any]) -> cl
         "cluster": listing.name_at_provider(machine.name, provider),
         "key_paths": list(cluster_edits.key_files(providers, supervisor=not job.attempt)),
         "node_config": machine_options.node_config(machine, needs_cuda_13=job.spec.job.needs_cuda_13) | identity,
+        # The launch of a detached supervisor waits for autodown, which needs Ray.
+        "setup_commands": [_DELAY_RAY] if job.attempt else [],
     }
 
 

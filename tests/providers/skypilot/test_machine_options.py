@@ -72,9 +72,8 @@ def test_the_tables_of_fast_networks_agree_with_skypilots():
 def test_each_spot_node_at_aws_is_capped_a_quarter_above_its_price(ordered):
     machine = Machine(name="m", offer=Offer(**OFFERS["aws spot"]), requested_at=0)
     config = {"available_node_types": {"head": {"node_config": ordered["aws spot"]["node"]}}}
-    edited = cluster_edits.apply(
-        config, {"cluster": "m", "key_paths": [], "node_config": machine_options.node_config(machine)}
-    )
+    edits = {"cluster": "m", "key_paths": [], "node_config": machine_options.node_config(machine), "setup_commands": []}
+    edited = cluster_edits.apply(config, edits)
     market = edited["available_node_types"]["head"]["node_config"]["InstanceMarketOptions"]
     assert (market["MarketType"], float(market["SpotOptions"]["MaxPrice"])) == ("spot", 0.5)
     create = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances")
