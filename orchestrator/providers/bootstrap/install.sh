@@ -38,7 +38,7 @@ choose_build() {
     fi
 }
 
-# Nothing is compiled to bytecode here: a job imports about a fifth of these files.
+# Nothing is compiled to bytecode here: a job imports about a fifth of these files. See precompile.sh.
 install() { "$uv" pip install --no-config --python "$python" "$@" >&2; }
 install_pins() { install --constraint "$here/constraints.txt" --requirement "$1" "${build[@]}"; }
 

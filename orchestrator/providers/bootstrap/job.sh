@@ -38,6 +38,13 @@ use() {
     cd "$ORCH_SCRATCH"
 }
 
+# Start compiling what has been installed so far, if the job uses torch and the Python $1 is in orch's own environment.
+precompile() {
+    if [ "$1" = "$state/env/bin/python" ] && grep -q '^torch==' "$bundle/requirements.txt"; then
+        (bash "$here/precompile.sh" "$state/env" &>/dev/null &)
+    fi
+}
+
 rm -f "$state/started"
 replace pid $$
 replace deadline "$expires_at"
@@ -62,10 +69,12 @@ mkdir -p "$ORCH_SCRATCH"
 # A few small packages are enough to download the job's inputs. Whatever this fails to get, the worker fetches.
 if [ -f "$bundle/fetcher.txt" ] && python=$(bash "$here/install.sh" "$bundle/fetcher.txt" "$state/env"); then
     (use "$python" && exec "$python" -m trainers.worker.prefetch "${arguments[@]:2}") &>"$bundle/fetcher.log" &
+    precompile "$python"
 fi
 
 python=$(needs_compiler=$needs_compiler kernels=$bundle/kernels.txt \
     bash "$here/install.sh" "$bundle/requirements.txt" "$state/env" "$bundle/ranges.txt")
+precompile "$python"
 
 await has_skypilot
 # The job starts only if the watchdog's self-check shows that the machine can delete itself.
