@@ -1,5 +1,6 @@
 """Adds a recipe's LoRA adapters to the text part of a model, and to its vision tower if that is to learn."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import model as peft_lora
 from peft.tuners.lora.layer import ParamWrapper, _LoraFactorsProxy
 from peft.utils.integrations import gather_params_ctx
 from safetensors.torch import load_file
@@ -30,7 +32,7 @@ _FUSED_OUTPUT_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotro
 
 def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> Any:
     """Returns a PEFT model around `lm`. With `fp32` the adapters are fp32, whatever the precision of the base."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _without_importing_bitsandbytes():
         # PEFT sets this option for GPT-2 by itself, and warns of it.
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # Merging the adapter unties the embeddings.
@@ -49,6 +51,21 @@ def add_adapters(lm: Any, base: Base, recipe: Recipe, *, fp32: bool = True) -> A
     if tokens := rows_in_adapter(base, recipe):
         add_rows(adapted, tokens, fp32=fp32)
     return adapted
+
+
+@contextmanager
+def _without_importing_bitsandbytes() -> Iterator[None]:
+    """Keeps PEFT from importing bitsandbytes only to look for its layers, which no model has before that import.
+
+    The import brings in torch's compiler, and adds a quarter to a trainer's imports.
+    """
+    checks = peft_lora.is_bnb_available, peft_lora.is_bnb_4bit_available
+    if "bitsandbytes" not in sys.modules:
+        peft_lora.is_bnb_available = peft_lora.is_bnb_4bit_available = lambda: False
+    try:
+        yield
+    finally:
+        peft_lora.is_bnb_available, peft_lora.is_bnb_4bit_available = checks
 
 
 def _restore_nesting_order(adapted: Any, names: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.models.sizing import read_architecture
 from orchestrator.models.support import check_trainable
 from orchestrator.planning.job import workload
+from orchestrator.providers.packages import SOURCE_ROOT
 from orchestrator.runs.records.training_inputs import ModelSetup
 from tests.conformance.checkpoints import write_checkpoint
 from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, sequence, uneven_batch
@@ -33,6 +35,21 @@ def test_qlora_holds_the_base_in_nf4(tiny_model, random):
     lm = TinyTrainer(Base(base.settings) if random else base, recipe_for("qlora")).engine.model.lm
     weight = lm.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
     assert (weight.quant_state.quant_type, weight.nbytes) == ("nf4", 32 * 64 // 2)
+
+
+@pytest.mark.slow
+def test_lora_does_not_import_bitsandbytes_and_qlora_after_it_still_gets_adapters_for_4_bits(tiny_model):
+    script = (
+        "import sys\n"
+        "from tests.trainers.train.builders import TinyTrainer, base_in, recipe_for, uneven_batch\n"
+        "for method in ('lora', 'qlora'):\n"
+        "    trainer = TinyTrainer(base_in(sys.argv[1]), recipe_for(method))\n"
+        "    trainer.step(uneven_batch(), 1)\n"
+        "    layer = trainer.engine.model.lm.get_base_model().model.layers[0].mlp.up_proj\n"
+        "    print('bitsandbytes' in sys.modules, type(layer).__name__)\n"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, tiny_model], cwd=SOURCE_ROOT, text=True)
+    assert output.splitlines() == ["False Linear", "True Linear4bit"]
 
 
 def test_adapters_on_the_embeddings_and_the_output_learn(tiny_model):
