@@ -17,6 +17,7 @@ from harness import say
 from huggingface_hub import snapshot_download
 
 from orchestrator.providers import packages
+from orchestrator.providers.skypilot.bundle import STATE_FOLDER
 from orchestrator.runs.records.spec import RunSpec
 from tests.cloud import bare
 from tests.cloud.cloud import STORE, Cloud
@@ -122,6 +123,9 @@ def machine_that_saved(cloud, wait):
 def freeze_trainer(cloud, wait):
     """Suspends the newest trainer once it has saved, so that it takes no core from a start that is being timed."""
     machine = machine_that_saved(cloud, wait)
+    # On orch's machine SkyPilot starts Ray only once the job trains, and that must not slow the other tool's start.
+    if (state := cloud.disk_of(machine) / "home" / STATE_FOLDER).exists():
+        wait((state / "launched").exists, "SkyPilot to finish its launch")
     (pid,) = (report["pid"] for report in trainer_reports(cloud, machine) if "pid" in report)
     subprocess.run(machine.host.command(["kill", "-STOP", pid]), check=True)
 

@@ -70,6 +70,16 @@ def endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
 
+def is_reachable(address: str) -> bool:
+    """Returns whether a hub gives any answer at this address."""
+    from huggingface_hub import get_session
+
+    with suppress(Exception):  # The client lets its HTTP library's errors through, and releases differ in library.
+        get_session().head(address, timeout=TIMEOUT_S)
+        return True
+    return False
+
+
 class HubLocation(Location):
     def __init__(self, repo: str, revision: str | None, kind: Kind) -> None:
         self._repo, self._revision, self._kind = repo, revision, kind

@@ -6,7 +6,8 @@ from orchestrator.policy.observation import Observation
 from orchestrator.runs.records.machines import Presence
 from orchestrator.runs.records.state import ENDINGS_BY_STOP_REASON, Attempt, ending_of
 
-REQUEUED = "The cluster has put the job back in its queue."
+# After an ending with one of these messages, a job at a cluster has a further allocation coming, or may have.
+REQUEUED, OUT_OF_REACH = "The cluster has put the job back in its queue.", "Neither the job nor its cluster answers."
 _STOP_GRACE_S = 120.0  # A worker gets this long to stop, on top of the time for its steps and saves.
 _STALL_GRACE_S = 120.0  # The supervisor waits this much longer than the worker, which can say more about a hang.
 # A cluster is asked about a waiting job ever more rarely, since many users share its scheduler.
@@ -77,5 +78,5 @@ def _end_if_lost(observation: Observation, attempt: Attempt) -> End | None:
     if liveness.presence is Presence.UNREACHABLE and (
         notice_has_passed or unanswered_s >= observation.timeouts.lost_after_s
     ):
-        return End("preempted", "The machine stopped answering.")
+        return End("preempted", OUT_OF_REACH if machine.offer.queue else "The machine stopped answering.")
     return None

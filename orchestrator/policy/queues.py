@@ -34,7 +34,7 @@ def requeue_action(observation: Observation) -> Requeue | None:
     last = state.attempts[-1] if state.attempts else None
     if not (last and last.heartbeat and last.ended in ("preempted", "crashed", "hung") and is_queued(last.candidate)):
         return None
-    is_over = last.heartbeat.outcome or last.message == health.REQUEUED
+    is_over = last.heartbeat.outcome or last.message in (health.REQUEUED, health.OUT_OF_REACH)
     is_wanted = not (state.verdict or state.standby or state.machine(last.machine).is_ending)
     return Requeue(last) if is_over and is_wanted and requeue.goes_on(last.heartbeat) else None
 

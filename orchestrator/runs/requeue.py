@@ -57,9 +57,11 @@ def unrecorded_allocations(store: Store, state: RunState) -> Iterator[tuple[Atte
         return
     is_wanted = not state.machine(last.machine).is_ending
     while codec.read_if_intact(store, (keys := next_keys(AttemptKeys(state.run, last.id))).spec, AttemptSpec):
-        if not (is_wanted or find_heartbeat(store, state.run, keys.attempt)):
-            return
         heartbeat = find_heartbeat(store, state.run, last.id)
+        # A node that had lost sight of the others may have stored an attempt that will never begin.
+        may_begin = is_wanted and not (heartbeat and heartbeat.has_succeeded)
+        if not (may_begin or find_heartbeat(store, state.run, keys.attempt)):
+            return
         last = last.with_heartbeat(heartbeat) if heartbeat else last
         outcome, ended_at = heartbeat and heartbeat.outcome, heartbeat.at if heartbeat else last.started_at
         ending = ending_of(outcome) if outcome and goes_on(heartbeat) else "preempted"
@@ -92,8 +94,11 @@ def requeue_event(state: RunState, ended: Attempt, following: Attempt) -> Event:
     )
 
 
-def changed_waits(state: RunState) -> Iterator[Machine]:
-    """Yields each live machine whose time in the queue differs from what its attempts' heartbeats now show."""
+def changed_waits(state: RunState, heard_since: float = 0.0) -> Iterator[Machine]:
+    """Yields each live machine whose time in the queue differs from what its attempts' heartbeats now show.
+
+    An allocation whose last heartbeat is older than `heard_since` counts as over.
+    """
     for machine in state.live_machines:
         if not machine.offer.capabilities.queued:
             continue
@@ -103,7 +108,7 @@ def changed_waits(state: RunState) -> Iterator[Machine]:
             if attempt.machine == machine.name and (heartbeat := attempt.heartbeat):
                 queued_s += max(0.0, heartbeat.set_up_began_at - queued_at)
                 queued_at = max(heartbeat.at, heartbeat.stays_until or 0)
-                is_allocated = not (attempt.ended or heartbeat.outcome)
+                is_allocated = not (attempt.ended or heartbeat.outcome or heartbeat.at < heard_since)
         if (updated := machine.with_waits(round(queued_s, 1), None if is_allocated else queued_at)) != machine:
             yield updated
 
@@ -114,7 +119,7 @@ def unrecorded_success(store: Store, state: RunState) -> Event | None:
     if not (attempt and attempt.candidate.offer.capabilities.queued) or state.verdict:
         return None
     heartbeat = find_heartbeat(store, state.run, attempt.id)
-    if not (heartbeat and heartbeat.outcome and heartbeat.outcome.kind == "succeeded"):
+    if not (heartbeat and heartbeat.has_succeeded):
         return None
     attempt = attempt.with_heartbeat(heartbeat).replace(ended="succeeded", ended_at=heartbeat.at)
     return Event(

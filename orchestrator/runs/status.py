@@ -21,6 +21,8 @@ from orchestrator.runs.records.state import Attempt, RunState, UserAction
 from orchestrator.storage.base import Store, StoreError
 from orchestrator.system.threads import in_parallel
 
+_SILENT_ALLOCATION_S = 300.0  # A job at a cluster that has been silent for this long is taken to be back in the queue.
+
 
 @dataclass(frozen=True)
 class Status:
@@ -219,7 +221,7 @@ def read_status(store: Store, run: str) -> Status:
     for attempt in state.under_way:
         if heartbeat := find_heartbeat(store, run, attempt.id):
             state = state.with_heartbeat(attempt.id, heartbeat)
-    for machine in requeue.changed_waits(state):
+    for machine in requeue.changed_waits(state, heard_since=now - _SILENT_ALLOCATION_S):
         state = state.with_machine(machine)
     return Status(spec, state, now, not state.finished and lease.holder(store, run, now) is not None, tuple(damage))
 

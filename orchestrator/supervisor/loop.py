@@ -142,14 +142,18 @@ class Supervisor:
         }
         for attempt in under_way:
             self._poll_attempt(attempt, self._monitors[attempt.id])
-        for machine in requeue.changed_waits(self._journal.state):
-            self._journal.record(Event(machine=machine, attempt=self._journal.state.under_way_on(machine.name)))
+        self._record_waits()
         self._fleet.collect()
         self._prices.refresh()
         now = self._clock.now()
         # With no active attempt, the next action may rent or conclude, so the request to cancel is read on every tick.
         if not (self._journal.state.active and 0 <= now - self._cancel_read_at < self._timeouts.cancel_every_s):
             self._read_cancel()
+
+    def _record_waits(self) -> None:
+        """Records that a job at a cluster has got or lost an allocation, which starts or stops its bill."""
+        for machine in requeue.changed_waits(self._journal.state):
+            self._journal.record(Event(machine=machine, attempt=self._journal.state.under_way_on(machine.name)))
 
     def _new_monitor(self, attempt: Attempt) -> AttemptMonitor:
         return AttemptMonitor(self._store, self._keys.attempt(attempt.id), self._clock.now())
@@ -251,6 +255,7 @@ class Supervisor:
                 self._journal.record_machine(machine.cut_requested(expires_at))
             case actions.End():
                 self._end(action)
+                self._record_waits()
                 self._read_cancel()
             case actions.Release(machine):
                 self._fleet.release(machine)

@@ -142,7 +142,7 @@ class Slurm:
     def leftovers(self):
         """Returns the jobs, the processes on compute nodes and the files of runs that `me` still has."""
         processes = [run_on(self.hosts[node], "pgrep -a -u me", check=False) for node in NODES]
-        files = [*self.home.glob(".orch-guest/machines/*"), *self.home.glob(".orch-guest/t/*")]
+        files = [path for folder in ("machines", "logs", "t") for path in self.home.glob(f".orch-guest/{folder}/*")]
         return [*self.my_jobs(), *filter(None, processes), *files]
 
 

@@ -67,6 +67,14 @@ def test_real_kubernetes_is_left_clean_after_a_cancel_a_failure_and_a_crash(lab,
     refusal = user.orch("launch", recipe, "--set", "compute.kubernetes.namespace=default", code=1)
     assert "In the namespace default you may not create jobs" in " ".join(refusal.split())
 
+    cluster.run("kubectl -n team create quota gpus --hard=requests.nvidia.com/gpu=2,limits.memory=1Gi")
+    plan = user.orch("plan", recipe, "--set", "compute.gpus=H100:4", code=1)
+    assert "fits nothing in your cluster" in plan and "1x H100" in user.orch("plan", recipe)
+    cluster.run("kubectl -n team delete quota gpus && kubectl delete clusterrolebinding see-nodes")
+    assert "You may not list its nodes" in user.orch("plan", recipe, code=1)
+    assert "1x H100" in user.orch("plan", recipe, "--set", "compute.kubernetes.gpu=H100:8")
+    cluster.run("kubectl create clusterrolebinding see-nodes --clusterrole=see-nodes --user=me")
+
     # One run gets the last GPU, one waits for it, and one waits for its queue.
     user.start("launch", recipe, "--name", "a")
     jobs.await_steps(lab, "a", 1)

@@ -145,17 +145,15 @@ def test_real_slurm_gets_a_run_back_from_the_cloud_once_it_has_room(lab, new_use
     compute = {"providers": ["slurm", "verda"], "gpus": ["H100:1", "L40S:1"], "hours": 3}
     recipe = jobs.write_counter_recipe(tmp_path, compute, last=2)
     neighbour = slurm.neighbours_job(*ALL_GPUS)
-    # Slurm refuses the first submissions, which sends the run to the cloud.
-    launch = user.start("launch", recipe, "--yes", "--json", "--set", "limits.capacity_wait_hours=0.001")
-    launch.until(slurm.my_jobs, "the first job")
-    slurm.run("scontrol update PartitionName=gpu MaxTime=1")
-    launch.until(lambda: "the run goes back when the cluster has room" in launch.output, "the move back")
-    slurm.run("scontrol update PartitionName=gpu MaxTime=60")
-    launch.until(slurm.my_jobs, "the standby")
+    on_the_cloud = user.start("launch", recipe, "--yes", "--provider", "verda")
+    on_the_cloud.until(lambda: "Started." in on_the_cloud.output, "the rented machine")
+    on_the_cloud.interrupt()
+    launch = user.start("resume", "own", "--provider", "slurm,verda", "--json")
+    launch.until(lambda: "other jobs have the GPUs" in launch.output, "the standby")
     assert "waiting for 1x H100" in " ".join(user.orch("status", "own").split())
     slurm.run(f"scancel {neighbour}")
 
-    *_, rented, back = launch.json()["attempts"]
+    rented, back = launch.json()["attempts"]
     assert (rented["provider"], rented["ended"], back["provider"]) == ("verda", "moved", "slurm")
     assert back["from_step"] == rented["to_step"] > 0
     assert not slurm.leftovers() and not lab.listed()

@@ -1,5 +1,7 @@
 """A run waits in a cluster's queue while its deadline allows, then moves to the cloud, and comes back if that pays."""
 
+from dataclasses import replace
+
 import pytest
 
 from orchestrator.policy.actions import Conclude, End, Launch, Probe, PromoteStandby, Release, Requeue, Stop, Wait
@@ -119,6 +121,13 @@ def test_a_preempted_job_goes_on_in_its_queue_and_any_other_is_released():
     end = action(working, run=run)
     requeued = Event(attempt=working.attempt.replace(ended=end.ending, ended_at=NOW, message=end.message))
     assert isinstance(action(working, requeued, run=run), Requeue)
+
+
+def test_a_silent_job_keeps_its_place_while_its_cluster_cannot_be_reached():
+    run, working = due_in(None), attempt(1, CLUSTER, heartbeat=heartbeat(step=10), expires_at=None)
+    end = action(working, run=run, liveness=replace(seen(Presence.UNREACHABLE), answered_at=NOW - 100))
+    ended = Event(attempt=working.attempt.replace(ended=end.ending, ended_at=NOW, message=end.message))
+    assert isinstance(action(working, ended, run=run), Requeue)
 
 
 def test_a_notice_at_a_cluster_rents_no_standby():

@@ -3,6 +3,7 @@
 The samples are model-written, after the programs' documentation.
 """
 
+import getpass
 import math
 import subprocess
 
@@ -13,13 +14,17 @@ from orchestrator.providers.base import ProviderError
 from orchestrator.providers.clusters.kubernetes import manifests
 from orchestrator.providers.clusters.kubernetes.nodes import GpuKind, gpu_nodes, parse_quantity
 from orchestrator.providers.clusters.provider import ClusterRefusal
+from orchestrator.providers.clusters.sizes import offers_of
 from orchestrator.providers.clusters.slurm import login_node
 from orchestrator.providers.clusters.slurm.partitions import parse_survey, parse_time_s
 from orchestrator.providers.registry import Providers
 from orchestrator.recipe.cluster_settings import Kubernetes
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
+from orchestrator.runs.records.machines import Machine
+from orchestrator.runs.records.offers import Offer, Queue
 
+TEMPLATE = Offer(provider="slurm", region="lab", queue=Queue(address=""))
 SURVEY = """me
 orch:next
 ClusterName             = big
@@ -38,12 +43,12 @@ gpu   |idle  |32 |256000|gpu:2|gpu:0|(null)|
 gpu   |idle  |32 |256000|(null)|(null)|(null)|
 old   |idle  |32 |256000|gpu:t4:2|gpu:t4:0|(null)|
 orch:next
-part|1-00:00:00
-normal|12:00:00
-long|
+part|1-00:00:00||||
+normal|12:00:00||||cpu=16,gres/gpu=2,mem=1.50T
+long||gres/gpu:a100_80gb=6|gres/gpu=3||
 orch:next
-lab||||normal
-other|gpu|04:00:00|long|long,normal
+lab|||normal||||
+other|gpu|long|long,normal|04:00:00|||node=1
 """
 
 
@@ -51,7 +56,10 @@ def test_slurms_gpus_are_named_by_their_type_or_their_nodes_features_and_dead_no
     cluster = parse_survey(SURVEY, None)
     (partition,) = cluster.partitions.values()
     assert (cluster.name, cluster.user, partition.grace_s, partition.max_nodes) == ("big", "me", 45, 4)
-    assert {(kind.model, kind.gres, kind.constraint): nodes for kind, nodes in partition.nodes.items()} == {
+    assert {
+        (kind.model, kind.gres, kind.constraint): [node[:4] for node in nodes]
+        for kind, nodes in partition.nodes.items()
+    } == {
         ("A100-80GB-SXM", "gpu:a100_80gb", ""): [(4, 1, 64, 500), (4, 0, 64, 500)],
         ("V100-32GB", "gpu", "v100-32gb"): [(8, 6, 32, None)],
         (None, "gpu:a100_1g.10gb", ""): [(7, 7, 32, 250)],
@@ -60,10 +68,33 @@ def test_slurms_gpus_are_named_by_their_type_or_their_nodes_features_and_dead_no
     assert "L40S" in {kind.model for kind in parse_survey(SURVEY, "l40s").partitions["gpu"].nodes}
 
 
-@pytest.mark.parametrize(("account", "qos", "hours"), [("lab", None, 12), ("lab", "long", 24), ("other", None, 4)])
-def test_the_time_limit_is_the_least_of_the_partition_the_qos_and_the_account(account, qos, hours):
+@pytest.mark.parametrize(
+    ("account", "qos", "hours", "sizes"),
+    [
+        ("lab", None, 12, {1: (8, 2), 2: (16, 1)}),
+        ("lab", "long", 24, {1: (16, 2), 2: (32, 2), 3: (48, 2)}),
+        ("other", None, 4, {1: (16, 1), 2: (32, 1), 3: (48, 1)}),
+    ],
+)
+def test_no_offer_passes_a_limit_of_the_partition_the_qos_or_the_account(account, qos, hours, sizes):
     cluster = parse_survey(SURVEY, None)
-    assert cluster.time_limit_s(cluster.partitions["gpu"], account, qos) == hours * 3600
+    kind, nodes = next(iter((partition := cluster.partitions["gpu"]).nodes.items()))
+    limits = cluster.limits(partition, kind, account, qos)
+    offers = offers_of(TEMPLATE, nodes, limits.per_job, limits.per_node)
+    assert limits.time_s == hours * 3600
+    assert {offer.gpu_count: (offer.vcpus, offer.queue.nodes) for offer in offers} == sizes
+
+
+def test_a_job_is_not_taken_for_gone_while_slurm_does_not_answer(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".bash_profile").write_text(
+        "scontrol() { echo ClusterName = lab; }; squeue() { echo Unable to contact slurm controller >&2; return 1; }"
+    )
+    (bundle := tmp_path / ".orch-guest/machines/orch-aaaaaa-bbbbbb").mkdir(parents=True)
+    offer = TEMPLATE.replace(queue=Queue(address="", user=getpass.getuser(), folder="~"))
+    with pytest.raises(ProviderError, match="Unable to contact"):
+        Providers().named("slurm").remove(Machine(name=bundle.name, offer=offer, requested_at=0))
+    assert bundle.exists()
 
 
 def test_times_and_quantities():

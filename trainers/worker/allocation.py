@@ -27,13 +27,13 @@ from orchestrator.storage.base import Missing, Store, StoreUnavailable
 from orchestrator.storage.open import open_store
 from orchestrator.storage.retrying import RetryingStore
 from trainers.worker.__main__ import argument_parser, run_attempt
-from trainers.worker.nodes import node_root
+from trainers.worker.nodes import Peer, node_root
 
-IS_OVER, GOES_ON, FAILED = 0, 75, 78
+IS_OVER, GOES_ON, TRY_AGAIN, FAILED = 0, 75, 76, 78
 # The job ends after this many allocations in a row have left no new checkpoint, or this many have crashed or hung.
 _MAX_WITHOUT_PROGRESS, _MAX_FAULTS = 10, 3
 _JOIN_POLL_S, _CHECK_EVERY_POLLS = 0.5, 20
-_OUTCOME_WAIT_S = 60.0
+_SILENT_HEARTBEATS = 10
 
 
 class Member(codec.Record):
@@ -95,6 +95,8 @@ class ClusterJob:
         """Moves on from an attempt that has begun to the next one, and stores that. Raises JobIsOver if none is due."""
         store, keys, following = self._store, self.keys, requeue.next_keys(self.keys)
         heartbeat = find_heartbeat(store, keys.run, keys.attempt)
+        if heartbeat and heartbeat.has_succeeded:
+            raise JobIsOver("The run has finished.")
         if heartbeat and (heartbeat.checkpoint_step or 0) > (heartbeat.from_step or 0):
             self._without_progress = self._faults = 0
         else:
@@ -111,13 +113,16 @@ class ClusterJob:
         self.keys = following
 
     def await_outcome(self) -> None:
-        """Waits a while for node 0's outcome, by which every node decides alike whether the job goes on."""
-        give_up_at = time.monotonic() + _OUTCOME_WAIT_S
-        while time.monotonic() < give_up_at:
-            heartbeat = find_heartbeat(self._store, self.keys.run, self.keys.attempt)
-            if heartbeat and heartbeat.outcome:
+        """Waits for node 0's outcome, by which every node decides alike whether the job goes on.
+
+        Node 0 may take long to store a result, so the wait ends without an outcome only once it has fallen silent.
+        """
+        node_0 = Peer(0)
+        while node_0.silent_s < _SILENT_HEARTBEATS * self._spec.heartbeat_s:
+            node_0.record_read(find_heartbeat(self._store, self.keys.run, self.keys.attempt))
+            if node_0.heartbeat and node_0.heartbeat.outcome:
                 return
-            time.sleep(_JOIN_POLL_S)
+            time.sleep(self._spec.heartbeat_s / 6)
 
     def _check_is_wanted(self) -> None:
         """Raises JobIsOver if the run has been cancelled, has finished, or has gone on without this job."""
@@ -133,7 +138,7 @@ class ClusterJob:
                     raise JobIsOver("The run has gone on elsewhere.")
             elif attempt_number(other) == number - 1 and self._spec.standby:
                 heartbeat = find_heartbeat(store, run, other)
-                if heartbeat and heartbeat.outcome and heartbeat.outcome.kind == "succeeded":
+                if heartbeat and heartbeat.has_succeeded:
                     raise JobIsOver("The run has finished elsewhere.")
 
     def _member_key(self, node: int) -> str:
@@ -188,9 +193,9 @@ def main() -> int:
         with suppress(OSError):
             print(f"The job ends. {reason}", flush=True)
         return IS_OVER
-    except (TimeoutError, StoreUnavailable) as error:  # These may pass, so they count as a node that was killed.
+    except (TimeoutError, StoreUnavailable) as error:  # Either may pass, and the GPUs are given up meanwhile.
         print(error, file=sys.stderr)
-        return 128 + signal.SIGKILL
+        return TRY_AGAIN
     except OrchError as error:
         print(error, file=sys.stderr)
         return FAILED

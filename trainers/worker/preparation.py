@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.files import hub
+from orchestrator.recipe.secrets import job_env
 from orchestrator.runs.billing.stages import USER_SETUP
 from orchestrator.runs.records.layout import AttemptKeys
 from orchestrator.runs.records.messages import STANDBY_TIMEOUT_S, AttemptSpec, Outcome
@@ -74,6 +76,8 @@ def prepare(
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
     if context.capabilities.remote and (problem := _host_problem(context, progress, gpus)):
         raise EndedBeforeStart(Outcome(kind="bad_host", message=problem))
+    if context.capabilities.queued and not _needs_hub_or_reaches_it(context):
+        os.environ["HF_HUB_OFFLINE"] = "1"  # Otherwise transformers fails as it looks for files that the model lacks.
     uploads = {kind: _download_upload(context, progress, kind) for kind in spec.uploads}
     progress.set(phase="starting")
     assignment = Assignment(
@@ -105,6 +109,15 @@ def _host_problem(context: WorkerContext, progress: Progress, gpus: Gpus | None)
         node_root(context.keys, context.nodes.rank),
         lambda up, down: progress.add(uploaded_bytes=up, downloaded_bytes=down),
     )
+
+
+def _needs_hub_or_reaches_it(context: WorkerContext) -> bool:
+    """Returns False on a node without internet, whose shared disk has models that were downloaded ahead."""
+    from huggingface_hub import constants
+
+    if not any(Path(constants.HF_HUB_CACHE).glob("models--*")):
+        return True
+    return hub.is_reachable(job_env(context.spec.recipe).get("HF_ENDPOINT") or hub.endpoint())
 
 
 def _download_upload(context: WorkerContext, progress: Progress, kind: str) -> Path:

@@ -20,7 +20,7 @@ from orchestrator.providers.registry import Providers
 from orchestrator.recipe.schema import Compute
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.parallel_layout import savings
-from orchestrator.runs.records.offers import HostAllocation, Offer
+from orchestrator.runs.records.offers import HostAllocation, Offer, Queue
 from orchestrator.system.gpus import Gpu, is_requested
 
 _MORE_NODES = (2, 3, 4, 6, 8)
@@ -76,6 +76,8 @@ class Estimator:
         if isinstance(performance, Misfit):
             return performance
         if offer.allocation and job.work and (misfit := _host_misfit(job, job.work, offer.allocation)):
+            return misfit
+        if offer.queue and job.work and (misfit := _pod_misfit(job, job.work, offer.queue)):
             return misfit
         if offer.capabilities.shared:  # The user's own machines are never replaced for having a slow link.
             performance = replace(performance, least_link_gb_s=0.0)
@@ -164,12 +166,20 @@ def _host_misfit(job: JobProfile, work: Workload, allocation: HostAllocation) ->
         return Misfit("needs g++, for its compiled kernels")
     cached_gb = work.base_bytes / 1e9 if job.recipe.model in allocation.models else 0.0
     needed_gb = files_gb(work, job.upload_bytes) - cached_gb + (0 if allocation.has_packages else _PACKAGES_GB)
-    if needed_gb > allocation.disk_gb:
-        return Misfit(
-            f"needs {needed_gb:,.0f} GB of disk, has {allocation.disk_gb:,.0f}",
-            needed_gb / max(1.0, allocation.disk_gb),
-        )
-    return None
+    return _disk_misfit(needed_gb, allocation.disk_gb)
+
+
+def _pod_misfit(job: JobProfile, work: Workload, queue: Queue) -> Misfit | None:
+    """Returns why a pod's files would fill its node's disk, which would evict other people's pods too."""
+    if queue.disk_gb is None or queue.folder:
+        return None
+    return _disk_misfit(files_gb(work, job.upload_bytes) + _PACKAGES_GB, queue.disk_gb)
+
+
+def _disk_misfit(needed_gb: float, disk_gb: float) -> Misfit | None:
+    if needed_gb <= disk_gb:
+        return None
+    return Misfit(f"needs {needed_gb:,.0f} GB of disk, has {disk_gb:,.0f}", needed_gb / max(1.0, disk_gb))
 
 
 @dataclass(frozen=True)

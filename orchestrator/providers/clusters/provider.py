@@ -4,8 +4,8 @@ import threading
 import warnings
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 from tenacity import Retrying, stop_after_attempt, wait_fixed
 
@@ -27,22 +27,15 @@ from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
 _RELEASE_TRIES, _RELEASE_PAUSE_S = 3, 10.0
-# A job asks for its GPUs' share of a node's cores, and for this much of their share of its memory. The rest is left
-# for the system, and for other users' jobs without GPUs.
-_MEMORY_SHARE = 0.9
 
 
 class ClusterRefusal(ProviderError):
     """The cluster answered, and will not do what was asked."""
 
 
-class Node(NamedTuple):
-    """A node that can run jobs, with its GPUs of one model."""
-
-    gpus: int
-    free_gpus: int
-    cores: float | None
-    ram_gib: float | None
+def capabilities_at(usd_per_gpu_hour: float) -> Capabilities:
+    """Returns the capabilities of a cluster's offers. A cluster counts as billed if the user has given it a price."""
+    return Capabilities(billed=usd_per_gpu_hour > 0, owned=True, queued=True)
 
 
 class ClusterProvider(base.Provider):
@@ -54,7 +47,7 @@ class ClusterProvider(base.Provider):
     name: str
     secrets_kept_in: str  # This completes the plan's line about the secrets that the cluster gets.
     timeouts = Timeouts(probe_after_s=10.0, self_removal_s=0.0, unconfirmed_s=20.0)
-    capabilities = Capabilities(billed=False, owned=True, queued=True)  # An offer is billed if the user has priced it.
+    capabilities = capabilities_at(0.0)
 
     def __init__(self) -> None:
         self._machine_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -86,7 +79,7 @@ class ClusterProvider(base.Provider):
         """Returns the names of the user's machines in the offer's place, of which a job or a file is left."""
 
     def offered_capabilities(self) -> list[Capabilities]:
-        return [self.capabilities.replace(billed=self.usd_per_gpu_hour > 0)]
+        return [capabilities_at(self.usd_per_gpu_hour)]
 
     def accounts(self, wanted: Sequence[str]) -> base.Accounts:
         prices = self.offers(wanted)
@@ -99,29 +92,6 @@ class ClusterProvider(base.Provider):
             return self.survey()
         except ProviderError as error:
             return base.PriceList([], [f"Left out {self.name}: {error}"])
-
-    def offers_of(self, template: Offer, queue: Queue, nodes: Sequence[Node]) -> Iterator[Offer]:
-        """Yields an offer for each useful number of GPUs on these nodes, which all have the template's model."""
-        sizes = {node.gpus for node in nodes}
-        for count in sorted(count for count in {1, 2, 4, 8, *sizes} if count <= max(sizes)):
-            large = [node for node in nodes if node.gpus >= count]
-            cores = min((node.cores * count / node.gpus for node in large if node.cores), default=None)
-            ram_gib = min((node.ram_gib * count / node.gpus for node in large if node.ram_gib), default=None)
-            yield template.replace(
-                gpu_count=count,
-                usd_per_hour=self.usd_per_gpu_hour * count,
-                vcpus=cores,
-                ram_gib=ram_gib and _MEMORY_SHARE * ram_gib,
-                capabilities=self.offered_capabilities()[0],
-                queue=queue.replace(
-                    nodes=sum(self.places_in(node.gpus, count) for node in large),
-                    free_nodes=sum(self.places_in(node.free_gpus, count) for node in large),
-                ),
-            )
-
-    def places_in(self, gpus: int, count: int) -> int:
-        """Returns how many of a job's nodes, with `count` GPUs each, fit on one of the cluster's that has `gpus`."""
-        return int(gpus >= count)
 
     def describe_secrets(self, spec: RunSpec, store: Store, detach: bool) -> list[str]:
         if not any(candidate.offer.provider == self.name for candidate in spec.candidates):

@@ -164,6 +164,10 @@ class Heartbeat(Record):
     outcome: Outcome | None = None
 
     @property
+    def has_succeeded(self) -> bool:
+        return self.outcome is not None and self.outcome.kind == "succeeded"
+
+    @property
     def set_up_began_at(self) -> float:
         """The time at which the machine began to set the job up, which at a cluster is the allocation's start."""
         return self.started_at - self.stages.get("installing", 0.0)

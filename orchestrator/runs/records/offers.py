@@ -56,6 +56,8 @@ class Queue(Value):
     selector: dict[str, str] = {}  # These options of `sbatch`, or labels of nodes, pick the offer's GPUs.
     nodes: int = 1  # This many nodes have enough of those GPUs.
     free_nodes: int = 1
+    disk_gb: float | None = None  # A node has this much disk for pods, of which the GPUs' share may be asked for.
+    disk_share_gb: float | None = None
     time_limit_s: float | None = None
     grace_s: float = 30.0  # A job that is preempted is killed this long after its SIGTERM.
 

@@ -1,5 +1,7 @@
 """A job at a cluster finds its next attempt by itself, and the run's state and bill follow it without a supervisor."""
 
+import time
+
 import pytest
 
 from orchestrator.providers.registry import Providers
@@ -59,8 +61,8 @@ def test_the_job_the_status_and_a_later_supervisor_agree_on_attempts_allowance_a
     third = allocate(store, 9000, (20, 30), outcome=None)
     assert third.keys.attempt == "000003-aaaaaa"
     assert codec.read(store, third.keys.control, WorkerControl).allocated_at(9000).expires_at == 9300
-    status = read_status(store, "run")
-    assert (status.shown_state, status.state.machine("m").expires_at) == ("running", 9300)
+    status = read_status(store, "run")  # The last heartbeat is decades old, and the bill stops there.
+    assert (status.state.machine("m").expires_at, status.spent_usd) == (9300, pytest.approx(0.3))
 
     third.advance()
     assert read_status(store, "run").shown_state == "queued"
@@ -120,6 +122,23 @@ def test_a_node_that_replaces_a_lost_one_begins_the_next_attempt_with_its_peer(s
         allocation, joined = join(0)
         assert (allocation, joined) == late.result() and joined == attempt.attempt
         assert [member.address for member in allocation.members] == ["10.0.0.0", "10.0.0.1"]
+
+
+def test_a_node_waits_for_as_long_as_node_0_stores_its_result(store):
+    codec.write(store, FIRST.spec, attempt_spec(FIRST).replace(heartbeat_s=0.2))
+    job = allocate(store, outcome=None)
+    waiting = in_background(job.await_outcome)
+    for count in range(2, 40):
+        codec.write(store, FIRST.heartbeat, Heartbeat(count=count, at=0, started_at=0))
+        time.sleep(0.1)
+    assert not waiting.done()
+    waiting.result()  # Node 0 has fallen silent, so this node stores the next attempt.
+    job.advance()
+
+    codec.write(store, FIRST.heartbeat, Heartbeat(count=40, at=0, started_at=0, outcome=Outcome(kind="succeeded")))
+    with pytest.raises(JobIsOver, match="finished"):
+        allocate(store)
+    assert [attempt.ended for attempt in load_state(store, "run").attempts] == ["succeeded"]
 
 
 def test_a_job_stops_ahead_of_a_time_limit_by_its_saves_and_loses_little_of_a_short_allocation():

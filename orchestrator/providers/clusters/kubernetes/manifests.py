@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from orchestrator.providers.clusters.kubernetes.kubectl import Resource
-from orchestrator.providers.clusters.kubernetes.nodes import resource_of
+from orchestrator.providers.clusters.kubernetes.nodes import DISK, resource_of
 from orchestrator.providers.clusters.provider import queue_of
 from orchestrator.providers.hosts.guest import FOLDER
 from orchestrator.recipe.cluster_settings import Kubernetes
@@ -17,7 +17,7 @@ MACHINE_LABEL = "orch/machine"
 DEFAULT_IMAGE = "python:3.11-bookworm"
 CONTAINER = "worker"
 SET_UP_FAILED = 78
-_GOES_ON = 75  # See trainers/worker/allocation.py.
+_GOES_ON, _TRY_AGAIN = 75, 76  # See trainers/worker/allocation.py.
 _SECRET_BYTES = 700_000  # A Secret holds at most 1 MiB.
 _USER_ID = 1000
 _TRIES_PER_NODE = 3
@@ -50,16 +50,20 @@ def secret(name: str, files: Mapping[str, bytes], job: Resource) -> Resource:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, **secret_data(files)}
 
 
-def job(name: str, offer: Offer, settings: Kubernetes, secrets: Sequence[str], grace_s: float) -> Resource:
-    """Returns a suspended Job. Kubernetes replaces each pod that is evicted, deleted, or ends with `_GOES_ON`."""
+def job(
+    name: str, offer: Offer, settings: Kubernetes, *, secrets: Sequence[str], grace_s: float, disk_gb: float
+) -> Resource:
+    """Returns a suspended Job. Kubernetes replaces each pod that is evicted, deleted, or asks to go on."""
     queue_label = {"kueue.x-k8s.io/queue-name": settings.queue} if settings.queue else {}
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
-        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [_GOES_ON]}},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [_GOES_ON, _TRY_AGAIN]}},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [SET_UP_FAILED]}},
     ]
-    # The annotation keeps an autoscaler from evicting a pod only in order to empty its node.
-    annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    # A service mesh's sidecar would outlive the worker, and keep its pod and its GPUs for ever.
+    no_sidecars = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+    # An autoscaler must not evict a pod only in order to empty its node.
+    annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", **no_sidecars}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -73,14 +77,14 @@ def job(name: str, offer: Offer, settings: Kubernetes, secrets: Sequence[str], g
             "podFailurePolicy": {"rules": rules},
             "ttlSecondsAfterFinished": _KEPT_S,
             "template": {
-                "metadata": {"labels": {MACHINE_LABEL: name}, "annotations": annotations},
-                "spec": _pod(offer, settings, secrets, grace_s),
+                "metadata": {"labels": {MACHINE_LABEL: name, **no_sidecars}, "annotations": annotations},
+                "spec": _pod(offer, settings, secrets, grace_s, disk_gb),
             },
         },
     }
 
 
-def _pod(offer: Offer, settings: Kubernetes, secrets: Sequence[str], grace_s: float) -> Resource:
+def _pod(offer: Offer, settings: Kubernetes, secrets: Sequence[str], grace_s: float, disk_gb: float) -> Resource:
     """Returns a pod that meets the `restricted` security standard, and has no access to the cluster's API."""
     gpu_resource = resource_of(find_gpu(offer.gpu))
     resources = {
@@ -88,6 +92,9 @@ def _pod(offer: Offer, settings: Kubernetes, secrets: Sequence[str], grace_s: fl
         "cpu": offer.vcpus and f"{int(offer.vcpus * 1000)}m",
         "memory": offer.ram_gib and f"{int(offer.ram_gib * 1024)}Mi",
     }
+    # The disk has no limit, since passing one would evict the pod although its node has room.
+    disk_gb = min(disk_gb, queue_of(offer).disk_share_gb or 0)
+    requests = {DISK: f"{int(disk_gb * 1000)}M"} if disk_gb else {}
     claims = {claim: f"claim-{number}" for number, claim in enumerate(dict.fromkeys(settings.volumes.values()))}
     volumes = [
         {"name": "secrets", "projected": {"sources": [{"secret": {"name": secret}} for secret in secrets]}},
@@ -109,7 +116,7 @@ def _pod(offer: Offer, settings: Kubernetes, secrets: Sequence[str], grace_s: fl
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": "ORCH_SIGTERM_GRACE_S", "value": f"{grace_s:.0f}"},
         ],
-        "resources": {"limits": {name: amount for name, amount in resources.items() if amount}},
+        "resources": {"limits": {name: amount for name, amount in resources.items() if amount}, "requests": requests},
         "volumeMounts": [{"name": name, "mountPath": path} for path, name in mounts],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "terminationMessagePolicy": "FallbackToLogsOnError",

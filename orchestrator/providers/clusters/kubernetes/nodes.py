@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.providers.clusters.kubernetes.kubectl import Resource
-from orchestrator.providers.clusters.provider import Node
+from orchestrator.providers.clusters.sizes import Node
 from orchestrator.recipe.cluster_settings import Kubernetes
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.system.gpus import Gpu, find_gpu
 
-NVIDIA, AMD = "nvidia.com/gpu", "amd.com/gpu"
+NVIDIA, AMD, DISK = "nvidia.com/gpu", "amd.com/gpu", "ephemeral-storage"
 # The first of these labels that names a known GPU is used. The earlier ones also give its memory and its form.
 _MODEL_LABELS = (
     "nvidia.com/gpu.product",
@@ -72,10 +72,9 @@ def gpu_nodes(
         elif any(re.search("SHARED|MIG", labels.get(label, "")) for label in _MODEL_LABELS):
             problems["Nodes whose GPUs are shared or sliced are left out."] = None
         elif kind := _kind(labels, settings):
-            cores, memory = (parse_quantity(allocatable.get(name)) for name in ("cpu", "memory"))
-            by_kind[kind].append(
-                Node(count, count - taken[node["metadata"]["name"]], _CORE_SHARE * cores, memory / 2**30)
-            )
+            cores, memory, disk = (parse_quantity(allocatable.get(name)) for name in ("cpu", "memory", DISK))
+            free = count - taken[node["metadata"]["name"]]
+            by_kind[kind].append(Node(count, free, _CORE_SHARE * cores, memory / 2**30, disk / 1e9 or None))
         else:
             problems["No label names the GPUs of some nodes. Name them in compute.kubernetes.gpu."] = None
     return by_kind, list(problems)

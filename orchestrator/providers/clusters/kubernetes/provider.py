@@ -4,7 +4,6 @@ SkyPilot's own Kubernetes back end is not used. It creates a role with every rig
 user may not do and a job does not need, and nothing replaces its pods while the user's computer is off.
 """
 
-import json
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -14,26 +13,22 @@ from pathlib import Path
 from orchestrator.messages.errors import InputError, OrchError
 from orchestrator.providers import base, job_bundle
 from orchestrator.providers.base import MachineJob, ProviderError
-from orchestrator.providers.clusters.kubernetes import manifests
+from orchestrator.providers.clusters.kubernetes import manifests, offers
 from orchestrator.providers.clusters.kubernetes.kubectl import Kubectl, Resource
 from orchestrator.providers.clusters.kubernetes.manifests import MACHINE_LABEL
-from orchestrator.providers.clusters.kubernetes.nodes import GpuKind, gpu_nodes
-from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, Node, queue_of
+from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, queue_of
 from orchestrator.recipe.cluster_settings import Kubernetes
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.machines import Machine, Presence, Sighting
-from orchestrator.runs.records.offers import KUBERNETES, Offer, Queue
+from orchestrator.runs.records.offers import KUBERNETES, Offer
 from orchestrator.system.gpus import find_gpu
 from orchestrator.text.cleaning import strip_control_codes
 
 _KINDS = "jobs,pods,secrets"
-_RIGHTS = {"jobs": "create list patch delete", "secrets": "create list patch delete", "pods": "list delete"}
 # An evicted pod gets this long to save, and more for a large checkpoint. A drain waits only until it has saved.
 _LEAST_GRACE_S, _GRACE_S_PER_GB, _MOST_GRACE_S = 120.0, 10.0, 900.0
 _EXIT_WAIT_S, _EXIT_POLL_S = 120.0, 1.0
-# Nodes that cannot be seen are taken to be this many, and to have this much for each GPU.
-_UNSEEN_NODES, _UNSEEN_CORES, _UNSEEN_RAM_GIB = 64, 3.0, 14.0
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "CreateContainerConfigError")
 
 
@@ -73,56 +68,7 @@ class KubernetesProvider(ClusterProvider):
             )
 
     def survey(self) -> base.PriceList:
-        settings = self._settings
-        config = json.loads(Kubectl(settings.context or "", "").run("config", "view", "--minify", "--output=json"))
-        (context,) = config["contexts"]
-        kubectl = Kubectl(context["name"], settings.namespace or context["context"].get("namespace") or "default")
-        _check_rights(kubectl)
-        by_kind, problems = self._nodes(kubectl)
-        if not by_kind:
-            advice = "If its nodes are made on demand, name their GPUs in compute.kubernetes.gpu, like H100:8."
-            raise ClusterRefusal(" ".join(problems) or f"No node that is ready has a GPU. {advice}")
-        offers = [
-            offer
-            for kind, nodes in by_kind.items()
-            for offer in self.offers_of(
-                Offer(
-                    provider=KUBERNETES,
-                    region=kubectl.context,
-                    zone=kubectl.namespace,
-                    instance_type=kind.value or None,
-                    gpu=kind.model,
-                ),
-                Queue(address=kubectl.context, selector={kind.label: kind.value} if kind.label else {}),
-                nodes,
-            )
-        ]
-        kubectl.create(manifests.job("orch-trial", offers[0], settings, ["orch-trial"], 1), "--dry-run=server")
-        return base.PriceList(offers, problems)
-
-    def _nodes(self, kubectl: Kubectl) -> tuple[dict[GpuKind, list[Node]], list[str]]:
-        """Returns the GPU nodes, or those that the user has described if none can be seen, and any problems."""
-        pods: list[Resource] = []
-        # Few users may list every pod. The GPUs then count as free, and the queue tells the truth.
-        with suppress(ClusterRefusal):
-            pods = kubectl.items("pods", "--all-namespaces", "--field-selector=status.phase=Running")
-        try:
-            by_kind, problems = gpu_nodes(kubectl.items("nodes"), pods, self._settings)
-        except ClusterRefusal:
-            by_kind, problems = (
-                {},
-                ["You may not list its nodes. Name their GPUs in compute.kubernetes.gpu, like H100:8."],
-            )
-        name, count = parse_gpu(self._settings.gpu) if self._settings.gpu else ("", None)
-        if by_kind or not (gpu := find_gpu(name)):
-            return by_kind, problems
-        count = count or 1
-        ram_gib = max(_UNSEEN_RAM_GIB, gpu.memory_gib / 2 + _UNSEEN_RAM_GIB * gpu.bf16)
-        return {GpuKind(gpu.name): [Node(count, count, _UNSEEN_CORES * count, ram_gib * count)] * _UNSEEN_NODES}, []
-
-    def places_in(self, gpus: int, count: int) -> int:
-        """Returns how many pods fit, since each of a job's nodes is a pod."""
-        return max(0, gpus) // count
+        return offers.survey(self._settings)
 
     def submit(self, machine: Machine, job: MachineJob, env: dict[str, str]) -> None:
         """Creates the Job first, so that no Secret is ever without an owner that takes it along."""
@@ -131,7 +77,11 @@ class KubernetesProvider(ClusterProvider):
         secrets = manifests.secret_contents(machine.name, job_bundle.as_exports(env), archive)
         checkpoint_gb = max(candidate.checkpoint_gb for candidate in job.spec.candidates)
         grace_s = min(_LEAST_GRACE_S + _GRACE_S_PER_GB * checkpoint_gb / offer.nodes, _MOST_GRACE_S)
-        created = kubectl.create(manifests.job(machine.name, offer, settings, list(secrets), grace_s))
+        created = kubectl.create(
+            manifests.job(
+                machine.name, offer, settings, secrets=list(secrets), grace_s=grace_s, disk_gb=machine.disk_gb
+            )
+        )
         for name, files in secrets.items():
             kubectl.create(manifests.secret(name, files, created))
         if not settings.queue:  # Kueue starts a Job itself.
@@ -161,7 +111,7 @@ class KubernetesProvider(ClusterProvider):
             return _why_pending(pending)
         if len(live) + job["status"].get("succeeded", 0) >= machine.offer.nodes:
             return Sighting(Presence.WORKING)
-        return Sighting(Presence.QUEUED, _why_no_pod(kubectl, machine))
+        return _why_no_pod(kubectl, machine)
 
     def remove(self, machine: Machine) -> bool:
         """Deletes the Job, its pods and its Secrets. A job that is released has saved, so its pods get no more time."""
@@ -211,34 +161,6 @@ def _selector(machine: Machine) -> str:
     return f"--selector={MACHINE_LABEL}={machine.name}"
 
 
-def _check_rights(kubectl: Kubectl) -> None:
-    """Raises ClusterRefusal unless the user may both make a job and remove it."""
-    wanted = [(verb, kind) for kind, verbs in _RIGHTS.items() for verb in verbs.split()]
-    reviews = [
-        {
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {
-                "resourceAttributes": {
-                    "namespace": kubectl.namespace,
-                    "verb": verb,
-                    "group": "batch" if kind == "jobs" else "",
-                    "resource": kind,
-                }
-            },
-        }
-        for verb, kind in wanted
-    ]
-    answers = kubectl.run(
-        *("create", "--filename=-", "--validate=false", "--output=jsonpath={.status.allowed} "),
-        sent={"apiVersion": "v1", "kind": "List", "items": reviews},
-    )
-    if denied := [" ".join(right) for right, answer in zip(wanted, answers.split(), strict=True) if answer != "true"]:
-        raise ClusterRefusal(
-            f"In the namespace {kubectl.namespace} you may not {', '.join(denied)}. Set compute.kubernetes.namespace."
-        )
-
-
 def _running_pod(machine: Machine, node: int) -> str | None:
     with suppress(ProviderError):
         for pod in _kubectl(machine.offer).items("pods", _selector(machine), "--field-selector=status.phase=Running"):
@@ -257,8 +179,8 @@ def _has_lost_its_node(pod: Resource) -> bool:
     is_unready = any(
         (entry["type"], entry["status"]) == ("Ready", "False") for entry in pod["status"].get("conditions", ())
     )
-    is_container_ready = any(status["ready"] for status in pod["status"].get("containerStatuses", ()))
-    return is_unready and is_container_ready and not pod["spec"].get("readinessGates")
+    were_ready = [status["ready"] for status in pod["status"].get("containerStatuses", ())]
+    return is_unready and bool(were_ready) and all(were_ready) and not pod["spec"].get("readinessGates")
 
 
 def _why_ended(pods: Sequence[Resource]) -> str:
@@ -280,11 +202,14 @@ def _why_pending(pods: Sequence[Resource]) -> Sighting:
     return Sighting(Presence.QUEUED, "its pod is starting, which includes fetching its image.")
 
 
-def _why_no_pod(kubectl: Kubectl, machine: Machine) -> str:
-    """Returns why the Job lacks a pod. A quota that is used up shows only in the Job's events."""
+def _why_no_pod(kubectl: Kubectl, machine: Machine) -> Sighting:
+    """Returns why the Job lacks a pod. That a pod was refused shows only in the Job's events."""
+    events: list[Resource] = []
     with suppress(ClusterRefusal):
-        if events := kubectl.items(
-            "events", f"--field-selector=involvedObject.name={machine.name},reason=FailedCreate"
-        ):
-            return str(events[-1]["message"]).rpartition("forbidden: ")[2]
-    return "Kubernetes has yet to make its pod."
+        events = kubectl.items("events", f"--field-selector=involvedObject.name={machine.name},reason=FailedCreate")
+    if not events:
+        return Sighting(Presence.QUEUED, "Kubernetes has yet to make its pod.")
+    _, is_forbidden, reason = str(events[-1]["message"]).rpartition("forbidden: ")
+    if is_forbidden and offers.QUOTA_IN_USE not in reason:
+        return Sighting(Presence.IDLE, f"Its pod is refused: {reason}")
+    return Sighting(Presence.QUEUED, reason)

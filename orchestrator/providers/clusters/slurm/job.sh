@@ -13,12 +13,13 @@ temporary=$root/t/${machine: -6}
 export ORCH_GUEST=$machine
 trap '' HUP
 
-remove_files() { rm -rf "$temporary" "$bundle"; }
+# An empty folder that stays tells a supervisor that the job was cancelled.
+empty_folder() { rm -rf "$temporary" "$root/logs/$machine" "${bundle:?}"/* || true; }
 
 # Remove all but the log, from which a supervisor learns the reason.
 fail() {
     touch "$bundle/failed"
-    rm -rf "$temporary" "$bundle"/{secrets.sh,renewed-keys,code,scratch,packages,staging}
+    rm -rf "$temporary" "$bundle"/{secrets.sh,renewed-keys,code,scratch,packages,staging} || true
 }
 
 # Slurm stores a job's script and environment, and its administrators can read both. So neither has a secret.
@@ -85,16 +86,17 @@ batch() {
     restarts=$(field Restarts) state=$(field JobState) preempted_at=$(field PreemptTime)
     ((${restarts:-0} <= ${SLURM_RESTART_COUNT:-0})) || exit 0  # Slurm itself has put the job back.
     if ((status == 0)); then
-        remove_files
+        empty_folder
+        rmdir "$bundle" || true
         exit 0
     fi
     # A job that is ending, but was neither preempted nor out of time, has been cancelled.
     if [[ ${state:-RUNNING} != RUNNING && ${preempted_at:-None} = None ]] && (($(date +%s) < ${ends_at:-2 ** 40})); then
-        remove_files
+        empty_folder
         exit 0
     fi
-    # Workers that were killed get three tries in a row. Any other failure would only be repeated.
-    faults=$((status == 75 ? 0 : $(cat "$bundle/faults" 2>/dev/null || echo 0) + (status > 128 ? 1 : 3)))
+    # A failure gets three tries in a row, unless a worker's status of 78 says that it would only be repeated.
+    faults=$((status == 75 ? 0 : $(cat "$bundle/faults" 2>/dev/null || echo 0) + (status == 78 ? 3 : 1)))
     echo $faults >"$bundle/faults"
     if ((faults >= 3)) || ! { scontrol requeue "$SLURM_JOB_ID" || submit; }; then
         fail

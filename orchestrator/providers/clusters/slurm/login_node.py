@@ -1,6 +1,8 @@
 """Runs shell scripts on a cluster's login node, which is this computer or is reached with the user's own `ssh`."""
 
 import base64
+import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,6 +10,7 @@ import subprocess
 from orchestrator.providers.base import ProviderError
 from orchestrator.providers.clusters.provider import ClusterRefusal
 from orchestrator.providers.hosts import connection
+from orchestrator.providers.hosts.guest import FOLDER
 from orchestrator.text.cleaning import strip_control_codes
 
 DEFAULT_HOST = "slurm"
@@ -54,6 +57,12 @@ def run_script(address: str, script: str) -> str:
         is_outage = any(phrase in message for phrase in ("Unable to contact", "timed out", "Zero Bytes"))
         raise (ProviderError if is_outage else ClusterRefusal)(message or "A command failed there.")
     return output.partition(f"{_BEGIN}\n")[2]
+
+
+def find_root(folder: str) -> str:
+    """Returns a command that sets $root to orch's one folder. A relative `folder` is in the home folder."""
+    path = re.sub(r"^~(/|$)", "", folder)
+    return f"root={'' if path.startswith('/') else '$HOME/'}{shlex.quote(os.path.join(path, FOLDER))}"
 
 
 def print_bytes(content: bytes) -> str:

@@ -5,11 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from orchestrator.providers.clusters.provider import Node
+from orchestrator.providers.clusters.sizes import Limit, Node, tightest
 from orchestrator.system.gpus import find_gpu
 
 _SEPARATOR = "orch:next"
+_QOS_FIELDS = ("name", "maxwall", "maxtres", "maxtrespernode", "grptres", "maxtresperuser")
+_ASSOCIATION_FIELDS = ("account", "partition", "defaultqos", "qos", "maxwall", "maxtres", "maxtrespernode", "grptres")
+_JOB_LIMIT_FIELDS = ("maxtres", "grptres", "maxtresperuser")
 SURVEY_SCRIPT = f"""
 id -un; echo {_SEPARATOR}
 scontrol show config | grep -E '^(ClusterName|KillWait) '; echo {_SEPARATOR}
@@ -17,11 +21,14 @@ scontrol --oneliner show partition; echo {_SEPARATOR}
 sinfo --Node --noheader \
     --Format='Partition:200|,StateCompact:20|,CPUs:10|,Memory:12|,Gres:400|,GresUsed:400|,Features:400|'
 echo {_SEPARATOR}
-timeout 20 sacctmgr --noheader --parsable2 show qos format=name,maxwall 2>/dev/null || true; echo {_SEPARATOR}
+timeout 20 sacctmgr --noheader --parsable2 show qos format={",".join(_QOS_FIELDS)} 2>/dev/null || true
+echo {_SEPARATOR}
 timeout 20 sacctmgr --noheader --parsable2 show assoc where user="$(id -un)" \
-    format=account,partition,maxwall,defaultqos,qos 2>/dev/null || true
+    format={",".join(_ASSOCIATION_FIELDS)} 2>/dev/null || true
 """
 _GRES = re.compile(r"(?:^|,)gpu(?::(?P<type>[^:,()]+|\(null\)))?:(?P<count>\d+)(?=$|[,(])")
+_TRES = re.compile(r"([\w/:.-]+)=([\d.]+)([MGTP]?)")
+_GIB = {"M": 1 / 1024, "T": 1024, "P": 1024**2}
 _TIME = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 # A node in any other state, or one that does not respond, will not run a job soon. `~` marks one that is powered down.
 _USABLE = re.compile(r"(idle|mix|alloc|comp|plnd|resv)[~#%!+-]*")
@@ -49,20 +56,42 @@ class Partition:
     nodes: defaultdict[GpuKind, list[Node]] = field(default_factory=lambda: defaultdict(list))
 
 
+class Limits(NamedTuple):
+    time_s: float
+    per_job: Limit
+    per_node: Limit
+
+
 @dataclass(frozen=True)
 class Cluster:
     name: str
     user: str
     partitions: dict[str, Partition]  # These are the partitions that are up.
-    qos_limits_s: dict[str, float]
-    associations: list[list[str]]  # Each has an account, a partition, a time limit, a default QOS and all its QOS.
+    qos: list[dict[str, str]]  # Each of these has _QOS_FIELDS.
+    associations: list[dict[str, str]]  # These are the user's own, and each has _ASSOCIATION_FIELDS.
 
-    def time_limit_s(self, partition: Partition, account: str | None, qos: str | None) -> float:
-        """Returns the longest allocation that the partition, the QOS and the user's account all allow."""
-        rows = [row for row in self.associations if account in (None, row[0]) and row[1] in ("", partition.name)]
-        default_qos = [row[3] or ("normal" if "," in row[4] else row[4]) for row in rows]
-        limits_s = [self.qos_limits_s.get(name, math.inf) for name in (partition.qos, *([qos] if qos else default_qos))]
-        return min(partition.time_limit_s, *limits_s, *(parse_time_s(row[2]) for row in rows))
+    def limits(self, partition: Partition, kind: GpuKind, account: str | None, qos: str | None) -> Limits:
+        """Returns the largest job that the partition, the QOS and the user's account all allow."""
+        rows = [
+            row
+            for row in self.associations
+            if account in (None, row["account"]) and row["partition"] in ("", partition.name)
+        ]
+        default_qos = [row["defaultqos"] or ("normal" if "," in row["qos"] else row["qos"]) for row in rows]
+        rows += [row for row in self.qos if row["name"] in (partition.qos, *([qos] if qos else default_qos))]
+        per_job = (_parse_tres(row.get(name, ""), kind) for row in rows for name in _JOB_LIMIT_FIELDS)
+        return Limits(
+            min([partition.time_limit_s, *(parse_time_s(row["maxwall"]) for row in rows)]),
+            tightest([Limit(nodes=partition.max_nodes), *per_job]),
+            tightest(_parse_tres(row["maxtrespernode"], kind) for row in rows),
+        )
+
+
+def _parse_tres(text: str, kind: GpuKind) -> Limit:
+    """Parses a limit like `cpu=32,gres/gpu=4,mem=1.5T`, as it holds for this kind of GPU."""
+    amounts = {name: float(number) * _GIB.get(unit, 1) for name, number, unit in _TRES.findall(text)}
+    gpus = min(amounts.get(name, math.inf) for name in ("gres/gpu", f"gres/{kind.gres}"))
+    return Limit(gpus, *(amounts.get(name, math.inf) for name in ("cpu", "mem", "node")))
 
 
 def parse_time_s(text: str) -> float:
@@ -87,8 +116,11 @@ def parse_survey(text: str, unnamed_gpu: str | None) -> Cluster:
             ram_gib = int(memory_mb.rstrip("+")) / 1024  # A cluster that does not count memory lists 1 MB.
             node = Node(count, free, int(cores.rstrip("+")) * share, ram_gib * share if ram_gib >= 1 else None)
             partition.nodes[_kind(gres_type, features, unnamed_gpu)].append(node)
-    limits_s = {name: parse_time_s(limit) for name, limit in _rows(qos, 2)}
-    return Cluster(settings.get("ClusterName", ""), user, by_name, limits_s, list(_rows(associations, 5)))
+    records = (
+        [dict(zip(names, row, strict=True)) for row in _rows(listing, len(names))]
+        for listing, names in ((qos, _QOS_FIELDS), (associations, _ASSOCIATION_FIELDS))
+    )
+    return Cluster(settings.get("ClusterName", ""), user, by_name, *records)
 
 
 def _rows(text: str, width: int) -> Iterator[list[str]]:

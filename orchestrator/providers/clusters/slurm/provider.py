@@ -14,26 +14,24 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.messages.errors import OrchError
-from orchestrator.messages.units import list_some
 from orchestrator.providers import base, job_bundle
 from orchestrator.providers.base import MachineJob, ProviderError
 from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, queue_of
-from orchestrator.providers.clusters.slurm import login_node
-from orchestrator.providers.clusters.slurm.login_node import print_bytes, run_script
-from orchestrator.providers.clusters.slurm.partitions import SURVEY_SCRIPT, Cluster, GpuKind, Partition, parse_survey
-from orchestrator.providers.hosts.guest import FOLDER, OLDEST_DRIVER
+from orchestrator.providers.clusters.slurm import login_node, offers
+from orchestrator.providers.clusters.slurm.login_node import find_root, print_bytes, run_script
+from orchestrator.providers.hosts.guest import OLDEST_DRIVER
 from orchestrator.recipe.cluster_settings import Slurm
 from orchestrator.recipe.schema import Compute, Recipe
-from orchestrator.recipe.values import parse_gpu
 from orchestrator.runs.records.machines import Machine, Presence, Sighting
-from orchestrator.runs.records.offers import SLURM, Offer, Queue
+from orchestrator.runs.records.offers import SLURM, Offer
 from orchestrator.runs.records.spec import RunSpec
 from orchestrator.system.cache import nearest_existing
 from orchestrator.system.gpus import CUDA_13_DRIVER, find_gpu
 from orchestrator.text.cleaning import strip_control_codes
 
-# A job asks for this many times its planned hours, and at least an hour. A shorter request starts sooner.
-_TIME_MARGIN, _LEAST_TIME_S = 1.5, 3600.0
+# A job asks for this many times its planned hours, and for at least these hours, since a shorter request starts sooner.
+# A user's script asks for far more: its hours are a guess, and it may be unable to save.
+_TIME_REQUEST, _SCRIPT_TIME_REQUEST = (1.5, 1.0), (4.0, 24.0)
 _MACHINE_NAME = re.compile(r"orch-[a-z0-9]+-[a-z0-9]{6}")
 _BLACKWELL = ("B200", "RTX5090", "RTXPRO6000")
 _EXIT_WAIT_S, _EXIT_POLL_S = 120.0, 2.0
@@ -92,77 +90,17 @@ class SlurmProvider(ClusterProvider):
             )
 
     def survey(self) -> base.PriceList:
-        settings = self._settings
-        address = settings.host or login_node.default_address()
-        check_folder = f"""
-command -v sbatch >/dev/null || {{ echo "It has no sbatch, so it is not a login node." >&2; exit 1; }}
-{_find_root(settings.folder)}
-[ -w "${{root%/*}}" ] || {{ echo "${{root%/*}} is not a folder that you can write in." >&2; exit 1; }}"""
-        cluster = parse_survey(
-            run_script(address, check_folder + SURVEY_SCRIPT), settings.gpu and parse_gpu(settings.gpu).gpu
-        )
-        pools, problems = self._pools(cluster)
-        offers: list[Offer] = []
-        for partition, kind in pools:
-            if not settings.partition and any(offer.gpu == kind.model for offer in offers):
-                continue
-            found = list(self._offers_in(address, cluster, partition, kind))
-            try:
-                run_script(address, _test_submission(_sbatch_options(found[0], settings, _LEAST_TIME_S)))
-                offers += found
-            except ClusterRefusal as error:
-                problems.append(f"The partition {partition.name} refuses the job: {error}")
-        if not offers:
-            raise ClusterRefusal(" ".join(problems) or "None of its partitions has a GPU that is up.")
-        return base.PriceList(offers, problems if settings.partition else [])
-
-    def _pools(self, cluster: Cluster) -> tuple[list[tuple[Partition, GpuKind]], list[str]]:
-        """Returns the kinds of GPU in each partition that may be used, best first, and what keeps others out.
-
-        A partition of higher priority comes last, since its jobs may preempt other people's.
-        """
-        named = self._settings.partition
-        if absent := [name for name in named if name not in cluster.partitions]:
-            raise ClusterRefusal(
-                f"It has no partition {absent[0]} that is up, only {list_some([*cluster.partitions], 20)}."
-            )
-        partitions = sorted(
-            (partition for partition in cluster.partitions.values() if not named or partition.name in named),
-            key=lambda partition: (not partition.is_default, partition.priority, -partition.time_limit_s),
-        )
-        pools = [(partition, kind) for partition in partitions for kind in partition.nodes]
-        unknown = sorted({kind.gres for _, kind in pools if not kind.model})
-        problem = f"orch does not know the GPUs {list_some(unknown, 6)}. Name their model in compute.slurm.gpu."
-        return [(partition, kind) for partition, kind in pools if kind.model], [problem] if unknown else []
-
-    def _offers_in(self, address: str, cluster: Cluster, partition: Partition, kind: GpuKind) -> Iterable[Offer]:
-        settings = self._settings
-        limit_s = cluster.time_limit_s(partition, settings.account, settings.qos)
-        limit_s = min(limit_s, (settings.max_hours or math.inf) * 3600)
-        queue = Queue(
-            address=address,
-            user=cluster.user,
-            folder=settings.folder,
-            selector={"gres": kind.gres, "constraint": kind.constraint},
-            time_limit_s=limit_s if limit_s < math.inf else None,
-            grace_s=partition.grace_s,
-        )
-        template = Offer(
-            provider=SLURM,
-            region=cluster.name,
-            zone=partition.name,
-            instance_type=f"{kind.gres} {kind.constraint}".strip(),
-            gpu=kind.model or "",
-        )
-        for offer in self.offers_of(template, queue, partition.nodes[kind]):
-            yield offer.replace(queue=queue_of(offer).replace(nodes=min(queue_of(offer).nodes, partition.max_nodes)))
+        return offers.survey(self._settings)
 
     def submit(self, machine: Machine, job: MachineJob, env: dict[str, str]) -> None:
         """Sends the job's files, and starts the script that stages and submits it. That outlives this connection."""
         offer, settings = machine.offer, job.spec.recipe.compute.slurm or Slurm()
         hours = next((planned.hours() for planned in job.spec.candidates if planned.offer.key == offer.key), math.inf)
-        wanted_s = max(_LEAST_TIME_S, _TIME_MARGIN * hours * 3600)
-        options = [f"--job-name={machine.name}", *_sbatch_options(offer, settings, wanted_s)]
+        margin, least_hours = _SCRIPT_TIME_REQUEST if job.spec.job.runs_users_script else _TIME_REQUEST
+        wanted_s = max(least_hours, margin * hours) * 3600
+        options = offers.sbatch_options(offer, settings, wanted_s)
+        # The log lies outside the job's folder, which on NFS cannot be removed while a file in it is open.
+        options += [f"--job-name={machine.name}", f"--output=../../logs/{machine.name}"]
         script_settings = {
             "machine": machine.name,
             "gpu": _gpu_for_installer(offer, settings, job.spec),
@@ -171,14 +109,14 @@ command -v sbatch >/dev/null || {{ echo "It has no sbatch, so it is not a login 
         }
         archive = job_bundle.pack_guest_bundle(job, script_settings)
         script = f"""
-{_test_submission(options)}
+{offers.trial_submission(options)}
 umask_before=$(umask) && umask 077
-mkdir -p "$bundle" && cd "$bundle"
-touch staging
+mkdir -p "$root/logs" "$bundle" && cd "$bundle"
+touch staging "$log"
 {print_bytes(archive)} | tar --extract --gzip --no-same-owner --no-same-permissions --no-overwrite-dir --touch
 {print_bytes(job_bundle.as_exports(env))} >secrets.sh
 umask "$umask_before"
-setsid bash code/orchestrator/providers/clusters/slurm/job.sh stage "$root" "$bundle" &>>log &"""
+setsid bash code/orchestrator/providers/clusters/slurm/job.sh stage "$root" "$bundle" &>>"$log" &"""
         _run_for(machine, script)
 
     def send_keys(self, machine: Machine, encrypted: str) -> None:
@@ -190,10 +128,11 @@ setsid bash code/orchestrator/providers/clusters/slurm/job.sh stage "$root" "$bu
         script = f"""
 find "$bundle/staging" -mmin -2 2>/dev/null || true; echo orch:next
 {_list_jobs(machine)}; echo orch:next
+ls -d "$bundle" 2>/dev/null || true; echo orch:next
 if [ -e "$bundle/failed" ] || [ -e "$bundle/staging" ]; then
-    echo "Its set-up ended early."; tail -c 1500 "$bundle/log" || true
+    echo "Its set-up ended early."; tail -c 1500 "$log" || true
 fi"""
-        staging, listing, log_tail = (part.strip() for part in _run_for(machine, script).split("orch:next", 2))
+        staging, listing, folder, log_tail = (part.strip() for part in _run_for(machine, script).split("orch:next", 3))
         jobs = [line.split("|", 2) for line in listing.splitlines()]
         for job_id, state, reason in (job for job in jobs if job[1] not in _ENDED):
             if state not in _WAITING:
@@ -209,6 +148,9 @@ fi"""
         last_id, last_state, _ = max(jobs, key=lambda job: int(job[0]), default=["", "", ""])
         if last_state == "CANCELLED":
             return Sighting(Presence.CANCELLED, f"Someone cancelled Slurm's job {last_id}.")
+        # Slurm forgets a job some minutes after its end. A job that has ended in any other way has removed its folder.
+        if folder and not jobs:
+            return Sighting(Presence.CANCELLED, "Someone cancelled its job, or Slurm ended it for good.")
         if last_state in ("FAILED", "BOOT_FAIL"):
             advice = "Check that the nodes share compute.slurm.folder with the login node."
             return Sighting(Presence.IDLE, f"Slurm's job {last_id} failed, and left no log. {advice}")
@@ -225,11 +167,12 @@ if [ -e "$bundle/staging" ]; then
     for _ in $(seq 10); do if [ -e "$bundle/staging" ]; then sleep 1; fi; done
     rm -f "$bundle/staging"; sleep 1
 fi
-if [ -n "$({_list_jobs(machine, ended=False)})" ]; then
+listed=$({_list_jobs(machine, ended=False)})
+if [ -n "$listed" ]; then
     echo found running
     scancel --quiet --user={user} --name={machine.name}
 else
-    rm -rf "$bundle" "$root/t/{machine.name[-6:]}"
+    rm -rf "$log" "$bundle" "$root/t/{machine.name[-6:]}"
 fi"""
         existed, give_up_at = False, time.monotonic() + _EXIT_WAIT_S
         while "running" in (answer := _run_for(machine, end_job)):
@@ -261,59 +204,28 @@ def _checked_name(machine: Machine) -> str:
     return machine.name
 
 
-def _find_root(folder: str) -> str:
-    """Returns a command that sets $root to orch's one folder. A relative `folder` is in the home folder."""
-    path = re.sub(r"^~(/|$)", "", folder)
-    return f"root={'' if path.startswith('/') else '$HOME/'}{shlex.quote(os.path.join(path, FOLDER))}"
-
-
 def _run_at(offer: Offer, script: str) -> str:
     """Runs a script on the offer's login node, with $root set."""
     queue, check = queue_of(offer), ""
     if not queue.address:  # The run was launched on a login node, and this computer may be another cluster's.
         name = shlex.quote(offer.region)
-        check = f"""[ "$(scontrol show config | sed -n 's/^ClusterName *= //p')" = {name} ] ||
+        check = f"""cluster=$(scontrol show config | sed -n 's/^ClusterName *= //p')
+[ "$cluster" = {name} ] ||
 {{ echo This computer is not a login node of the cluster {name}. >&2; exit 1; }}"""
-    return run_script(queue.address, f"{check}\n{_find_root(queue.folder)}\n{script}")
+    return run_script(queue.address, f"{check}\n{find_root(queue.folder)}\n{script}")
 
 
 def _run_for(machine: Machine, script: str) -> str:
-    """Runs a script on the machine's login node, with $root and $bundle set."""
-    return _run_at(machine.offer, f"bundle=$root/machines/{_checked_name(machine)}\n{script}")
+    """Runs a script on the machine's login node, with $root, $bundle and $log set."""
+    return _run_at(
+        machine.offer, f"bundle=$root/machines/{_checked_name(machine)} log=$root/logs/{machine.name}\n{script}"
+    )
 
 
 def _list_jobs(machine: Machine, *, ended: bool = True) -> str:
     """Returns a command that prints the id, state and reason of the machine's jobs. It skips other users' jobs."""
     options = [f"--user={queue_of(machine.offer).user}", f"--name={_checked_name(machine)}", "--format=%A|%T|%r"]
     return shlex.join(["squeue", "--noheader", "--all", *options, *["--states=all"] * ended])
-
-
-def _test_submission(options: list[str]) -> str:
-    """Returns a command that fails, and says why, if Slurm would refuse a job with these options."""
-    return shlex.join(["sbatch", "--test-only", *options, "--wrap=true"]) + " >&2"
-
-
-def _sbatch_options(offer: Offer, settings: Slurm, wanted_s: float) -> list[str]:
-    queue = queue_of(offer)
-    limit_s = min(wanted_s, queue.time_limit_s or 365 * 86400)
-    options = {
-        "partition": offer.zone,
-        "account": settings.account,
-        "qos": settings.qos,
-        "nodes": offer.nodes,
-        "ntasks-per-node": 1,
-        "gres": f"{queue.selector.get('gres')}:{offer.gpu_count}",
-        "constraint": queue.selector.get("constraint"),
-        "cpus-per-task": offer.vcpus and max(1, int(offer.vcpus)),
-        "mem": offer.ram_gib and f"{int(offer.ram_gib * 1024)}M",
-        "time": max(1, round(limit_s / 60)),
-        "output": "log",
-        "open-mode": "append",
-        "export": "ALL",
-    }
-    if any(option.startswith("--mem") for option in settings.options):  # Slurm takes only one option for memory.
-        del options["mem"]
-    return [*(f"--{name}={value}" for name, value in options.items() if value), "--requeue", *settings.options]
 
 
 def _gpu_for_installer(offer: Offer, settings: Slurm, spec: RunSpec) -> str:
