@@ -3,12 +3,14 @@
 FROM rocm/dev-ubuntu-24.04:7.2.4
 
 # DeepSpeed and Triton need the compiler. SkyPilot's set-up needs the other packages, and sudo without a password.
+# A pod may start in the home folder with any user id, and Ubuntu would close that folder to it.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         build-essential ca-certificates curl git openssh-server patch python3-dev python3-venv rsync sudo \
     && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && groupadd --force render && useradd --create-home --shell /bin/bash --groups video,render orch \
     && echo 'orch ALL=(ALL) NOPASSWD:ALL' >/etc/sudoers.d/orch \
+    && chmod 755 /home/orch \
     && install -d -o orch /opt/orch-env
 
 USER orch
