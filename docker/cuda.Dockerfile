@@ -21,5 +21,7 @@ COPY --chown=orch orch source/orch
 COPY --chown=orch orchestrator source/orchestrator
 COPY --chown=orch recipes source/recipes
 COPY --chown=orch trainers source/trainers
-RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers,fp8,fused,linear-attention && rm -rf source
+# Set-up adds nothing to an image's Python, so it gets every extra that a job can ask for.
+RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers,fp8,fused,gguf,linear-attention,lm-eval \
+    && rm -rf source
 ENV PATH=/opt/orch-env/bin:$PATH

@@ -21,5 +21,9 @@ COPY --chown=orch orch source/orch
 COPY --chown=orch orchestrator source/orchestrator
 COPY --chown=orch recipes source/recipes
 COPY --chown=orch trainers source/trainers
-RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers --torch-backend rocm7.2 && rm -rf source
+# Set-up adds nothing to an image's Python, so it gets the extras that a job can ask for, but for two. No AMD GPU is
+# planned with `fp8`, and `fused` requires NVIDIA's build of Triton, which would overwrite torch's own.
+RUN bash source/docker/install.sh "$PWD/source" /opt/orch-env train,trackers,gguf,linear-attention,lm-eval \
+        --torch-backend rocm7.2 \
+    && rm -rf source
 ENV PATH=/opt/orch-env/bin:$PATH
