@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.cloud import leaks
+from tests.cloud.test_serving import count_reply_tokens, wait_for_server
 from tests.cloud.user import WAIT_TIMEOUT_S, until
 from tests.clusters import jobs
 from tests.clusters.kubernetes import GPUS, IMAGE, Kubernetes
@@ -107,3 +108,24 @@ def test_real_kubernetes_is_left_clean_after_a_cancel_a_failure_and_a_crash(lab,
     jobs.assert_gc_removes_only_the_orphan(lab, user, "g")
     assert user.json("cancel", "f")["checkpoint_step"] > 0
     assert not cluster.leftovers() and is_untouched()
+
+
+def test_real_kubernetes_trains_and_serves_from_a_folder_on_a_volume(lab, new_user, tiny_model, tmp_path):
+    cluster = Kubernetes(lab, shared=[tmp_path])
+    # This test's user is root, whose pods the `restricted` standard would refuse.
+    cluster.run("kubectl label --overwrite namespace team pod-security.kubernetes.io/enforce=baseline")
+    size = {"accessModes": ["ReadWriteMany"], "storageClassName": "lab"}
+    volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(tmp_path)}}
+    claim = size | {"resources": {"requests": {"storage": "1Gi"}}}
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+        cluster.create({"apiVersion": "v1", "kind": kind, "metadata": {"name": "lab"}, "spec": spec})
+    user = cluster.let_in(new_user(providers=()))
+    user.laptop.env["ORCH_STORE"] = str(tmp_path / "runs")
+    settings = {"image": IMAGE, "volumes": {str(tmp_path): "lab"}, "folder": str(tmp_path / "cache")}
+    recipe = jobs.write_training_recipe(tmp_path, tiny_model, {"nodes": 1, "kubernetes": settings})
+    assert user.json("launch", recipe, "--set", "train.steps=4", "--set", "method=full")["state"] == "succeeded"
+    assert (tmp_path / "cache/.orch-guest/home").is_dir() and not lab.objects()
+
+    serve = user.start("serve", "tiny", "--idle-minutes", "0.5", "--json")
+    assert count_reply_tokens(user, wait_for_server(serve)) > 0
+    assert "at kubernetes/company/team" in serve.finish().output and not cluster.leftovers()
