@@ -1,10 +1,12 @@
 """Tests runs on a real Slurm, as a user without root who shares it with a neighbour."""
 
+import re
 import subprocess
 import time
 
 import pytest
 
+from orchestrator.storage import temporary_keys
 from tests.cloud import leaks
 from tests.cloud.bare import URL, wheelhouse
 from tests.cloud.user import WAIT_TIMEOUT_S, until
@@ -197,3 +199,19 @@ def test_real_slurm_nodes_need_no_internet(lab, new_user, tiny_model, tmp_path):
     (tmp_path / "project/needs.txt").write_text("uv\n")
     assert user.json("launch", recipe)["state"] == "succeeded"
     assert not slurm.leftovers()
+
+
+@pytest.mark.parametrize("cloud", [{"MINIO_STS_DURATION": "15m"}], indirect=True)  # MinIO allows no shorter lifetime.
+def test_real_slurm_starts_a_job_whose_first_key_has_expired_in_the_queue(cloud, lab, new_user, tmp_path):
+    slurm = Slurm(lab)
+    user = slurm.let_in(new_user(providers=()))
+    neighbour = slurm.neighbours_job(*ALL_GPUS)
+    launch = user.start("launch", jobs.write_counter_recipe(tmp_path, ON_SLURM, last=1), "--json")
+    launch.until(slurm.my_jobs, "the job")
+    (secrets,) = slurm.home.glob(".orch-guest/machines/*/secrets.sh")
+    variable = re.search(f"{temporary_keys.KEYS_VARIABLE}=([^'\n]+)", secrets.read_text())[1]
+    first_key = temporary_keys.newest_keys(variable, "").keys[0]
+    assert not lab.refuses(first_key, "get_object", Key="runs/own/run.json")
+    until(lambda: time.sleep(10) or lab.refuses(first_key, "get_object", Key="runs/own/run.json"), "its key to expire")
+    slurm.run(f"scancel {neighbour}")
+    assert [attempt["ended"] for attempt in launch.json()["attempts"]] == ["succeeded"]
