@@ -121,7 +121,8 @@ def confirm_if_not_owner(owner: str | None, name: str, *, yes: bool) -> None:
 
 def say_sent_secrets(lines: Sequence[str]) -> None:
     """Lists the credentials and secrets that the machines will get."""
-    say("\nSent to the machines:" + "".join(f"\n  {item}" for item in lines))
+    if lines:
+        say("\nSent to the machines:" + "".join(f"\n  {item}" for item in lines))
 
 
 def say_budget(budget_usd: float, *, is_set: bool) -> None:

@@ -76,9 +76,8 @@ def _unreserved_usd(observation: Observation, budget_usd: float, excluded: Machi
             free_usd += paid_usd
         elif machine.may_exist:
             rate = max_usd_per_hour(machine.offer, machine)
-            reserved_usd = (
-                (machine.expires_at - machine.allowance_time(now)) / 3600 * rate if machine.expires_at else 0.0
-            )
+            used_until = machine.allowance_time(now)
+            reserved_usd = ((machine.expires_at or used_until) - used_until) / 3600 * rate
             free_usd -= max(0.0, reserved_usd - paid_usd) + _teardown_usd(rate, budget_usd)
     return free_usd
 

@@ -12,9 +12,10 @@ A new rule for stopping a run is added in this module:
 
 A new `StopReason` or `Verdict` is stored, so see the rules for records in docs/contributing.md.
 
-A rule can use only what is in `Observation`, which `Supervisor._observe` fills in. Three kinds of rule are elsewhere:
-health.py judges an attempt as lost or hung, choice.py gives up when no machine can be had or paid for, and the job's
-own rules, such as early stopping, are in `trainers/` and arrive here as the outcome in the last heartbeat.
+A rule can use only what is in `Observation`, which `Supervisor._observe` fills in. Four kinds of rule are elsewhere:
+health.py judges an attempt as lost or hung, choice.py gives up when no machine can be had or paid for, queues.py ends a
+wait at a cluster, and the job's own rules, such as early stopping, are in `trainers/` and arrive here as the
+outcome in the last heartbeat.
 """
 
 import math

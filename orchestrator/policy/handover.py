@@ -76,9 +76,8 @@ def advance_handover(observation: Observation, attempt: Attempt, standby: Attemp
         return End("preempted", "Its provider warns that it will be taken.", standby=True)
     if not (heartbeat and heartbeat.ready_at and active_heartbeat):
         usual_s = max(standby.candidate.setup_hours * 3600, attempt.setup_s or 0.0)
-        if now - standby.started_at - standby.queued_s > (
-            limit_s := max(_MIN_READY_TIMEOUT_S, _SLOW_START_FACTOR * usual_s)
-        ):
+        limit_s = max(_MIN_READY_TIMEOUT_S, _SLOW_START_FACTOR * usual_s)
+        if now - standby.started_at - standby.queued_s > limit_s:
             return End("hung", f"It was not ready after {duration(limit_s)}.", standby=True)
         return None
     if observation.liveness.stop or now - heartbeat.at > _FRESH_HEARTBEATS * observation.timeouts.heartbeat_s:

@@ -126,10 +126,8 @@ def wait_or_leave(observation: Observation, attempt: Attempt) -> Launch | End | 
     since = max(machine.queued_at or now, attempt.took_over_at or 0)
     # A cluster that had room at the launch is given the time that the plan allowed for the start.
     is_expected = attempt is state.attempts[0] and not candidate.offer.is_busy
-    leaves_at = max(
-        leave_at(observation, candidate, since),
-        since + (candidate.setup_hours * 3600 if is_expected else _LEAST_WAIT_S),
-    )
+    least_wait_s = _LEAST_WAIT_S + is_expected * candidate.setup_hours * 3600
+    leaves_at = max(leave_at(observation, candidate, since), since + least_wait_s)
     if leaves_at == math.inf:
         is_late = now + candidate.hours(observation.remaining(attempt.step)) * 3600 > (
             observation.spec.deadline_at or math.inf

@@ -1,16 +1,31 @@
 """The settings of `compute.slurm` and `compute.kubernetes`. The manual's reference is generated from these."""
 
+import re
 from typing import Annotated
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, Field
 
 from orchestrator.recipe.tags import LIVE, MACHINE, SHARED
 from orchestrator.recipe.values import Address, CommaSeparated, Count, Gpu, Positive, Rate, Section, Text
 
 _TAGS = MACHINE | LIVE | SHARED
+
+
+def _check_option(text: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", text):
+        raise ValueError("must be long options with `=` before any value, like --constraint=a100")
+    return text
+
+
+def _check_absolute(path: str) -> str:
+    if not path.startswith("/") or path == "/":
+        raise ValueError("must be a whole path, like /shared")
+    return path
+
+
 _Price = Annotated[Rate, Field(le=10_000)]
-_Flag = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^--[a-z][a-z-]*(=.*)?$", max_length=1000)]
-_AbsolutePath = Annotated[str, StringConstraints(pattern=r"^/.", max_length=1000)]
+_Option = Annotated[Text, AfterValidator(_check_option)]
+_AbsolutePath = Annotated[Text, AfterValidator(_check_absolute)]
 
 
 class Slurm(Section):
@@ -32,7 +47,7 @@ class Slurm(Section):
     """The model of the GPUs that neither their GRES nor their node's features name."""
     driver: Annotated[Count | None, _TAGS] = None
     """The major version of the nodes' NVIDIA driver. Default: torch is installed for the oldest that the GPUs allow."""
-    options: Annotated[tuple[_Flag, ...], Field(max_length=64), _TAGS] = ()
+    options: Annotated[tuple[_Option, ...], Field(max_length=64), _TAGS] = ()
     """More options for `sbatch`, like `--reservation=lab` or `--mem=200G`."""
 
 

@@ -175,7 +175,9 @@ class Supervisor:
 
     def _record_queue_reason(self, attempt: Attempt, liveness: Liveness) -> None:
         machine = self._journal.state.machine(attempt.machine)
-        reason = liveness.reason if liveness.presence in (Presence.QUEUED, Presence.UNREACHABLE) else ""
+        reason = (
+            liveness.reason if liveness.presence in (Presence.QUEUED, Presence.UNREACHABLE, Presence.WORKING) else ""
+        )
         if reason != machine.queue_reason:
             text = reason and f"Waiting for {machine.offer}: {reason}"
             self._journal.record_machine(machine.replace(queue_reason=reason), text)

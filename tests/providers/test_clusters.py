@@ -165,7 +165,7 @@ def test_a_clusters_settings_name_it_unless_other_providers_are_named():
     assert not any(provider.capabilities.queued for provider in chosen("compute.slurm.qos=a", "compute.providers=aws"))
     with pytest.raises(InputError, match="Did you mean partition"):
         chosen("compute.slurm.partiton=a")
-    with pytest.raises(InputError, match="must"):
+    with pytest.raises(InputError, match="must be long options"):
         chosen("compute.slurm.options=[script.sh]")
 
 

@@ -49,7 +49,10 @@ def open_market(compute: Compute, prices: Path | None, *, to_rent: bool, needs_c
     if not all(provider.capabilities.owned for provider in providers):
         try:
             rented = _cloud_market(compute_without_hosts(compute), prices, to_rent)
-            market = market if rented.reference else rented
+            if not rented.reference:
+                market = rented
+            elif compute.providers:
+                market = replace(market, notes=("There is no cloud to move to. `orch doctor` says how to set one up.",))
         except OrchError as error:
             if error.exit_code != 1 or not host_lookup.result().offers:
                 raise

@@ -26,6 +26,8 @@ from orchestrator.storage.access import as_bucket
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
 
+# This reason is shown only until the job's first heartbeat.
+ALLOCATED = Sighting(Presence.WORKING, "it has its GPUs, and is being set up.")
 _RELEASE_TRIES, _RELEASE_PAUSE_S = 3, 10.0
 
 

@@ -8,6 +8,7 @@ from urllib.parse import urlparse
 
 from orchestrator.messages.errors import InputError, did_you_mean
 from orchestrator.providers.base import Terms
+from orchestrator.runs.records.offers import HOST, KUBERNETES, LOCAL, SLURM
 
 GUIDE = "https://docs.skypilot.co/en/latest/getting-started/installation.html"
 
@@ -109,9 +110,8 @@ def validate_names(providers: Sequence[str]) -> list[str]:
     """Returns the names without duplicates. Raises InputError for a name that is not a known cloud."""
     for name in providers:
         if name not in CLOUDS:
-            raise InputError(
-                f"{name} is not a provider.{did_you_mean(name, CLOUDS)} Choose from {', '.join(sorted(CLOUDS))}."
-            )
+            known = [*sorted(CLOUDS), SLURM, KUBERNETES, HOST, LOCAL]
+            raise InputError(f"{name} is not a provider.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
     return list(dict.fromkeys(providers))
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from orchestrator.providers.base import PriceList
+from orchestrator.providers.base import PriceList, ProviderError
 from orchestrator.providers.clusters.kubernetes import manifests
 from orchestrator.providers.clusters.kubernetes.kubectl import Kubectl, Resource
 from orchestrator.providers.clusters.kubernetes.nodes import AMD, NVIDIA, GpuKind, gpu_nodes, parse_quantity
@@ -26,7 +26,10 @@ _NAME_THE_GPUS = "name their GPUs in compute.kubernetes.gpu, like H100:8."
 
 def survey(settings: Kubernetes) -> PriceList:
     """Returns the offers in the user's namespace. Raises ProviderError if there are none."""
-    config = json.loads(Kubectl(settings.context or "", "").run("config", "view", "--minify", "--output=json"))
+    try:
+        config = json.loads(Kubectl(settings.context or "", "").run("config", "view", "--minify", "--output=json"))
+    except ProviderError as error:
+        raise ClusterRefusal(f"Name a context of your kubeconfig in compute.kubernetes.context. ({error})") from error
     (context,) = config["contexts"]
     kubectl = Kubectl(context["name"], settings.namespace or context["context"].get("namespace") or "default")
     _check_rights(kubectl)

@@ -16,7 +16,7 @@ from orchestrator.providers.base import MachineJob, ProviderError
 from orchestrator.providers.clusters.kubernetes import manifests, offers
 from orchestrator.providers.clusters.kubernetes.kubectl import Kubectl, Resource
 from orchestrator.providers.clusters.kubernetes.manifests import MACHINE_LABEL
-from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, queue_of
+from orchestrator.providers.clusters.provider import ALLOCATED, ClusterProvider, ClusterRefusal, queue_of
 from orchestrator.recipe.cluster_settings import Kubernetes
 from orchestrator.recipe.schema import Compute, Recipe
 from orchestrator.recipe.values import parse_gpu
@@ -110,7 +110,7 @@ class KubernetesProvider(ClusterProvider):
         if pending := [pod for pod in live if pod["status"]["phase"] == "Pending"]:
             return _why_pending(pending)
         if len(live) + job["status"].get("succeeded", 0) >= machine.offer.nodes:
-            return Sighting(Presence.WORKING)
+            return ALLOCATED
         return _why_no_pod(kubectl, machine)
 
     def remove(self, machine: Machine) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 from orchestrator.messages.errors import OrchError
 from orchestrator.providers import base, job_bundle
 from orchestrator.providers.base import MachineJob, ProviderError
-from orchestrator.providers.clusters.provider import ClusterProvider, ClusterRefusal, queue_of
+from orchestrator.providers.clusters.provider import ALLOCATED, ClusterProvider, ClusterRefusal, queue_of
 from orchestrator.providers.clusters.slurm import login_node, offers
 from orchestrator.providers.clusters.slurm.login_node import find_root, print_bytes, run_script
 from orchestrator.providers.hosts.guest import OLDEST_DRIVER
@@ -136,7 +136,7 @@ fi"""
         jobs = [line.split("|", 2) for line in listing.splitlines()]
         for job_id, state, reason in (job for job in jobs if job[1] not in _ENDED):
             if state not in _WAITING:
-                return Sighting(Presence.WORKING)
+                return ALLOCATED
             if _HOPELESS.search(reason):
                 return Sighting(Presence.IDLE, f"Slurm will never start job {job_id}: {reason}.")
             meaning = f", which means that {_MEANINGS[reason]}" if reason in _MEANINGS else ""
