@@ -184,7 +184,11 @@ def _conclusion(observation: Observation) -> Conclude | None:
     if last and last.ended in ("failed", "store_failed") and not _another_machine_may_help(observation):
         return Conclude("failed", last.message)
     no_progress = choice.attempts_without_progress(observation)
-    paid = [attempt for attempt in no_progress if attempt.candidate.offer.capabilities.billed]
+    paid = [
+        attempt
+        for attempt in no_progress
+        if attempt.candidate.offer.capabilities.billed and not queues.is_routine(attempt)
+    ]
     unexplained = sum(not choice.lost_spot_machine(attempt) and attempt.ended != "out_of_memory" for attempt in paid)
     # On several nodes, a killed job does not count as a fault, since one node may have been preempted.
     same_fault = sum(

@@ -18,6 +18,8 @@ _LEAST_WAIT_S = 30.0  # A scheduler needs about this long to start a job for whi
 _MAX_FAULTS = 3  # After this many failures in a row at clusters, other machines are tried too.
 _LEAST_SAVING_SHARE = 0.1  # A move back must save this share of what staying would cost.
 _BURST_REASON = "the deadline allows no more waiting"
+_LEFT = End("moved", f"{_BURST_REASON.capitalize()}.")
+_REFUSED_S = 1800.0  # For this long after a cloud has refused a launch, no place in a queue is given up on trust.
 
 
 def is_queued(candidate: Candidate) -> bool:
@@ -26,6 +28,11 @@ def is_queued(candidate: Candidate) -> bool:
 
 def _is_elsewhere(candidate: Candidate) -> bool:
     return not is_queued(candidate)
+
+
+def is_routine(attempt: Attempt) -> bool:
+    """Returns whether an attempt at a cluster ended in a way that says nothing against the cluster or the job."""
+    return is_queued(attempt.candidate) and attempt.ended in ("preempted", "moved", "out_of_memory")
 
 
 def requeue_action(observation: Observation) -> Requeue | None:
@@ -57,7 +64,7 @@ def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait
         action = choice.next_launch(observation, idle, only=_is_elsewhere) if has_left else None
         return action if isinstance(action, Launch) else choice.next_launch(observation, idle)
     faults = sum(
-        is_queued(attempt.candidate) and attempt.ended not in ("preempted", "moved", "out_of_memory")
+        is_queued(attempt.candidate) and not is_routine(attempt)
         for attempt in choice.attempts_without_progress(observation)
     )
     if faults < _MAX_FAULTS and observation.now - since < observation.spec.recipe.limits.capacity_wait_hours * 3600:
@@ -111,16 +118,12 @@ def _cautious_s(candidate: Candidate, remaining: float) -> float:
 
 
 def wait_or_leave(observation: Observation, attempt: Attempt) -> Launch | End | Wait:
-    """Returns the next action for an attempt that has no allocation yet.
-
-    The job keeps its place in the queue until another machine exists, since the cloud may have no capacity either. A
-    job with a price gives up its place first, since the budget is reserved for it.
-    """
+    """Returns the next action for an attempt that has no allocation yet."""
     state, now, candidate = observation.state, observation.now, attempt.candidate
     machine = state.machine(attempt.machine)
     if state.standby:
         is_created = state.machine(state.standby.machine).phase in (MachinePhase.STARTING, MachinePhase.RUNNING)
-        return End("moved", f"{_BURST_REASON.capitalize()}.") if is_created else Wait()
+        return _LEFT if is_created else Wait()
     if observation.liveness.presence not in (Presence.QUEUED, Presence.UNREACHABLE):
         return Wait()
     since = max(machine.queued_at or now, attempt.took_over_at or 0)
@@ -136,15 +139,24 @@ def wait_or_leave(observation: Observation, attempt: Attempt) -> Launch | End | 
         return Wait(text, kind="warning") if is_late else Wait()
     if now < leaves_at:
         return Wait(f"If the job is still waiting at {utc_time(leaves_at)}, the run moves, to meet its deadline.")
-    after = state.with_machine(machine.confirmed_gone(now)).replace(
-        attempts=(*state.attempts[:-1], attempt.replace(ended="moved", ended_at=since))
-    )
+    return _leave(observation, attempt, since)
+
+
+def _leave(observation: Observation, attempt: Attempt, since: float) -> Launch | End | Wait:
+    """Returns the action that takes a waiting attempt to another machine, or a wait if none can be had now.
+
+    The job keeps its place in the queue until that machine exists, since the cloud may have no capacity either. It
+    gives its place up first only if the machine needs the part of the budget that is reserved for the job.
+    """
+    state = observation.state
+    after = state.replace(attempts=(*state.attempts[:-1], attempt.replace(ended="moved", ended_at=since)))
     launch = choice.next_launch(replace(observation, state=after), None, only=_is_elsewhere)
-    if not isinstance(launch, Launch):
-        return Wait()
-    if candidate.offer.capabilities.billed:
-        return End("moved", f"{_BURST_REASON.capitalize()}.")
-    return replace(launch, why=_BURST_REASON, standby=True)
+    if isinstance(launch, Launch):
+        return replace(launch, why=_BURST_REASON, standby=True)
+    released = after.with_machine(state.machine(attempt.machine).confirmed_gone(observation.now))
+    launch = choice.next_launch(replace(observation, state=released), None, only=_is_elsewhere)
+    was_refused = any(refusal.at >= observation.now - _REFUSED_S for refusal in state.refusals)
+    return _LEFT if isinstance(launch, Launch) and not was_refused else Wait()
 
 
 def move_back(observation: Observation, attempt: Attempt) -> Stop | None:

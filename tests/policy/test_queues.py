@@ -85,11 +85,16 @@ def test_a_fast_cluster_is_waited_for_while_only_it_can_meet_the_deadline():
     assert isinstance(action(waiting, run=due_in(1, offers)), Launch)
 
 
-def test_a_job_with_a_price_gives_up_its_place_first_and_the_run_does_not_queue_again():
+def test_a_job_gives_up_its_place_first_only_if_the_cloud_needs_what_is_reserved_for_it():
     priced = cluster(price=0.1)
-    run = due_in(5, (priced, ON_DEMAND))
-    assert action(queued(at=priced), run=run).ending == "moved"
+    run, waiting = due_in(5, (priced, ON_DEMAND)), queued(at=priced)
+    assert action(waiting, run=run).standby
+    holds_all = waiting.replace(machine=waiting.machine.replace(expires_at=waiting.machine.queued_at + 1000 * HOUR))
+    assert action(holds_all, run=run).ending == "moved"
+    assert action(holds_all, refused(ON_DEMAND, at=NOW - 700), run=run) == Wait()
     assert action(queued(at=priced, ended="moved"), run=run).candidate == ON_DEMAND
+    left = [queued(number, at=priced, since=NOW - 600, ended="moved") for number in range(1, 10)]
+    assert isinstance(action(*left, run=run), Launch)
 
 
 def test_a_cluster_that_does_not_answer_for_a_moment_costs_no_money():

@@ -1,6 +1,7 @@
 """Runs the simulation. `python -m tests.simulation 0 10000` runs a range of seeds on all cores.
 
-With a single seed, it prints that run's timeline. After `auto`, the seeds are those of runs with `train.steps: auto`.
+With a single seed, it prints that run's timeline. After `auto`, the seeds are those of runs with `train.steps: auto`,
+and after `cluster`, those of runs at a cluster.
 """
 
 import gc
@@ -10,6 +11,7 @@ from functools import partial
 from multiprocessing import Pool
 
 from tests.simulation.auto_steps import AutoScenario
+from tests.simulation.cluster import ClusterScenario
 from tests.simulation.scenario import Scenario
 
 
@@ -43,5 +45,5 @@ def main(kind, first, last=None):
 
 
 if __name__ == "__main__":
-    is_auto = sys.argv[1] == "auto"
-    sys.exit(main(AutoScenario if is_auto else Scenario, *map(int, sys.argv[1 + is_auto :])))
+    named_kind = {"auto": AutoScenario, "cluster": ClusterScenario}.get(sys.argv[1])
+    sys.exit(main(named_kind or Scenario, *map(int, sys.argv[2 if named_kind else 1 :])))
