@@ -142,7 +142,8 @@ def _why_machines_stay(store: Store, status: Status) -> str | None:
         until = f" until {utc_time(kept_until)}" if math.isfinite(kept_until) else ""
         return f"{run} was asked to keep its machine{until}. `orch cancel {run}` releases it."
     if _is_worker_alive(store, status):
-        return f"{run} seems to be going on with no supervisor: `orch resume {run}` or `orch cancel {run}`."
+        doing = "waiting" if status.shown_state == "queued" else "training"
+        return f"{run} seems to be {doing} with no supervisor: `orch resume {run}` or `orch cancel {run}`."
     store_prefixes = (*own_prefixes(store), address_prefix(store))
     for machine in state.live_machines:
         if state.verdict or machine.is_ending:

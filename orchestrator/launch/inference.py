@@ -25,7 +25,7 @@ from orchestrator.models.footprint import LEAST_CONVERSATIONS, VLLM_GPU_SHARE, V
 from orchestrator.models.sizing import measure_architecture
 from orchestrator.models.support import text_settings
 from orchestrator.models.weights import WeightFiles
-from orchestrator.providers.registry import Providers, capabilities_of, compute_without_hosts, with_provider
+from orchestrator.providers.registry import Providers, capabilities_of, with_provider
 from orchestrator.providers.secrets import HUB_TOKEN
 from orchestrator.recipe.load import override
 from orchestrator.recipe.schema import Recipe
@@ -95,7 +95,7 @@ def plan_inference(
         "kubernetes": source_compute.kubernetes,
     }
     if request.job.cpu_work:  # Such a job is planned only if this computer cannot do it, and it needs no host's GPUs.
-        rented = tuple(name for name in compute_without_hosts(source_compute).providers if name != LOCAL)
+        rented = tuple(name for name in source_compute.providers if not Providers().named(name).capabilities.owned)
         placement = {"providers": rented, "regions": source_compute.regions}
     elif spec.local:
         placement["providers"] = (LOCAL,)

@@ -1,5 +1,6 @@
 """What the providers of clusters have in common. A machine there is one job, which may get many allocations."""
 
+import os
 import threading
 import warnings
 from abc import abstractmethod
@@ -25,6 +26,7 @@ from orchestrator.runs.records.spec import RunSpec
 from orchestrator.storage.access import as_bucket
 from orchestrator.storage.base import Store
 from orchestrator.storage.open import open_store
+from orchestrator.text.cleaning import Redactor
 
 # This reason is shown only until the job's first heartbeat.
 ALLOCATED = Sighting(Presence.WORKING, "it has its GPUs, and is being set up.")
@@ -138,7 +140,8 @@ class ClusterProvider(base.Provider):
 
     def inspect(self, machine: Machine) -> Sighting:
         try:
-            return self.look(machine)
+            presence, reason = self.look(machine)
+            return Sighting(presence, Redactor(os.environ, ())(reason))  # The reason may be the end of a log.
         except ProviderError as error:
             return Sighting(Presence.UNREACHABLE, f"the cluster does not answer. {error}")
 
