@@ -10,6 +10,7 @@ import json
 import platform
 import secrets
 import shlex
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -158,7 +159,7 @@ class Kubernetes:
         """Gives a user's laptop kubectl, and a kubeconfig for `me`."""
         kube = user.laptop.home / ".kube"
         (kube / "bin").mkdir(parents=True)
-        (kube / "bin/kubectl").hardlink_to(KUBERNETES / "bin/kubectl")
+        shutil.copy(KUBERNETES / "bin/kubectl", kube / "bin")
         (kube / "ca.crt").write_bytes(self.host.path(f"{_FOLDER}/certs/apiserver.crt").read_bytes())
         (kube / "config").write_text(self._kubeconfig("me", str(kube / "ca.crt")))
         user.laptop.env["PATH"] += f":{kube}/bin"

@@ -71,11 +71,8 @@ class ClusterJob:
 
     def join(self, node: int, nodes: int, address: str) -> Allocation:
         """Joins the first attempt that has not begun, and returns its allocation once every node is there."""
-        member, give_up_at = (
-            Member(address=address, token=secrets.token_hex(8)),
-            time.monotonic() + self._join_timeout_s,
-        )
-        joined, polls = None, 0
+        member = Member(address=address, token=secrets.token_hex(8))
+        give_up_at, joined, polls = time.monotonic() + self._join_timeout_s, None, 0
         while time.monotonic() < give_up_at:
             if allocation := codec.read_if_intact(self._store, self.keys.allocation, Allocation):
                 if member in allocation.members:
