@@ -38,7 +38,7 @@ def begin_handover(observation: Observation, attempt: Attempt, move: Stop | None
     heartbeat, candidate = attempt.heartbeat, None
     if not heartbeat:
         return move
-    if heartbeat.notice_at and queues.is_queued(attempt.candidate):  # The job goes back to the queue by itself.
+    if heartbeat.notice_at and queues.is_cluster(attempt.candidate):  # The job goes back to the queue by itself.
         return None
     if heartbeat.notice_at:
         candidate, why = _replacement(observation, attempt), "the provider has given notice"
@@ -127,14 +127,14 @@ def _why_cluster_changes_plan(observation: Observation, attempt: Attempt, standb
     """Returns why a move to a cluster, or out of its queue, is no longer wanted. Returns None if it still is."""
     if not attempt.heartbeat or observation.liveness.stop:
         return None
-    if queues.is_queued(attempt.candidate):
+    if queues.is_cluster(attempt.candidate):
         has_room_now = attempt.heartbeat.started_at > standby.started_at
         return "The cluster has room after all." if has_room_now else None
-    if not queues.is_queued(standby.candidate):
+    if not queues.is_cluster(standby.candidate):
         return None
     if attempt.heartbeat.notice_at:
         replacement = _replacement(observation, attempt) if standby.is_queued else None
-        return "The run cannot wait for it." if replacement and not queues.is_queued(replacement) else None
+        return "The run cannot wait for it." if replacement and not queues.is_cluster(replacement) else None
     is_worthwhile = queues.repays_move(observation, attempt, standby.candidate)
     return None if is_worthwhile else "Going back would no longer pay, or no longer meet the deadline."
 
@@ -145,12 +145,12 @@ def _backoff_until(state: RunState, attempt: Attempt, candidate: Candidate) -> f
     Spot, on-demand and clusters count separately, so that lost spot machines do not delay the on-demand one that a
     deadline needs.
     """
-    kind = candidate.offer.spot, queues.is_queued(candidate)
+    kind = candidate.offer.spot, queues.is_cluster(candidate)
     failed = [
         standby
         for standby in state.standbys
         if standby.started_at >= attempt.started_at
-        and (standby.candidate.offer.spot, queues.is_queued(standby.candidate)) == kind
+        and (standby.candidate.offer.spot, queues.is_cluster(standby.candidate)) == kind
     ]
     if len(failed) < _QUICK_TRIES:
         return 0.0

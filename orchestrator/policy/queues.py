@@ -22,24 +22,24 @@ _LEFT = End("moved", f"{_BURST_REASON.capitalize()}.")
 _REFUSED_S = 1800.0  # For this long after a cloud has refused a launch, no place in a queue is given up on trust.
 
 
-def is_queued(candidate: Candidate) -> bool:
+def is_cluster(candidate: Candidate) -> bool:
     return candidate.offer.capabilities.queued
 
 
 def _is_elsewhere(candidate: Candidate) -> bool:
-    return not is_queued(candidate)
+    return not is_cluster(candidate)
 
 
 def is_routine(attempt: Attempt) -> bool:
     """Returns whether an attempt at a cluster ended in a way that says nothing against the cluster or the job."""
-    return is_queued(attempt.candidate) and attempt.ended in ("preempted", "moved", "out_of_memory")
+    return is_cluster(attempt.candidate) and attempt.ended in ("preempted", "moved", "out_of_memory")
 
 
 def requeue_action(observation: Observation) -> Requeue | None:
     """Returns the action that follows a job into its next allocation, if its last attempt ended so that it has one."""
     state = observation.state
     last = state.attempts[-1] if state.attempts else None
-    if not (last and last.heartbeat and last.ended in ("preempted", "crashed", "hung") and is_queued(last.candidate)):
+    if not (last and last.heartbeat and last.ended in requeue.REQUEUED_ENDINGS and is_cluster(last.candidate)):
         return None
     is_over = last.heartbeat.outcome or last.message in (health.REQUEUED, health.OUT_OF_REACH)
     is_wanted = not (state.verdict or state.standby or state.machine(last.machine).is_ending)
@@ -51,20 +51,20 @@ def next_launch(observation: Observation, idle: Machine | None) -> Launch | Wait
 
     So a login node that is away for a minute costs no money.
     """
-    if not any(map(is_queued, observation.spec.candidates)):
+    if not any(map(is_cluster, observation.spec.candidates)):
         return choice.next_launch(observation, idle)
     remaining = observation.remaining(observation.state.checkpoint_step)
     best = next(iter(choice.preferred_candidates(observation, remaining)), None)
-    if not (best and is_queued(best)):
+    if not (best and is_cluster(best)):
         return choice.next_launch(observation, idle)
     since = choice.searching_since(observation)
-    at_clusters = [attempt for attempt in observation.recent_attempts if is_queued(attempt.candidate)]
+    at_clusters = [attempt for attempt in observation.recent_attempts if is_cluster(attempt.candidate)]
     if observation.now >= leave_at(observation, best, since):
         has_left = any(attempt.ended == "moved" for attempt in at_clusters)
         action = choice.next_launch(observation, idle, only=_is_elsewhere) if has_left else None
         return action if isinstance(action, Launch) else choice.next_launch(observation, idle)
     faults = sum(
-        is_queued(attempt.candidate) and not is_routine(attempt)
+        is_cluster(attempt.candidate) and not is_routine(attempt)
         for attempt in choice.attempts_without_progress(observation)
     )
     if faults < _MAX_FAULTS and observation.now - since < observation.spec.recipe.limits.capacity_wait_hours * 3600:
@@ -164,19 +164,27 @@ def move_back(observation: Observation, attempt: Attempt) -> Stop | None:
 
     The cluster's job waits in the queue as a standby, so the move takes place only once the cluster has room.
     """
-    if not any(map(is_queued, observation.spec.candidates)):
+    if not (_may_move_back(observation, attempt) and any(map(is_cluster, observation.spec.candidates))):
         return None
     clusters = filter(
-        is_queued, choice.preferred_candidates(observation, observation.remaining(attempt.step), skip_refused=True)
+        is_cluster, choice.preferred_candidates(observation, observation.remaining(attempt.step), skip_refused=True)
     )
     cluster = next((candidate for candidate in clusters if repays_move(observation, attempt, candidate)), None)
     return Stop("move", "the run goes back when the cluster has room", cluster) if cluster else None
 
 
+def _may_move_back(observation: Observation, attempt: Attempt) -> bool:
+    """Returns whether the attempt is on a rented machine, in a run of fixed length that is planned for cost."""
+    spec = observation.spec
+    return not (
+        attempt.candidate.offer.capabilities.owned or spec.optimize != "cost" or spec.recipe.train.has_auto_steps
+    )
+
+
 def repays_move(observation: Observation, attempt: Attempt, cluster: Candidate) -> bool:
     """Returns whether the rest of the job is clearly cheaper on the cluster, even if the run has to rent once more."""
     spec, remaining = observation.spec, observation.remaining(attempt.step)
-    if attempt.candidate.offer.capabilities.owned or spec.optimize != "cost" or spec.recipe.train.has_auto_steps:
+    if not _may_move_back(observation, attempt):
         return False
     current = observation.priced(attempt.candidate)
     current = current.replace(work_hours=carry_over.measured_hours(spec, attempt) or current.work_hours)

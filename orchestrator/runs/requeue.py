@@ -13,8 +13,10 @@ from orchestrator.runs.records import codec
 from orchestrator.runs.records.layout import AttemptKeys, attempt_id, attempt_number, attempt_token
 from orchestrator.runs.records.machines import Machine
 from orchestrator.runs.records.messages import AttemptSpec, Heartbeat, WorkerControl, find_heartbeat
-from orchestrator.runs.records.state import Attempt, Event, RunState, ending_of
+from orchestrator.runs.records.state import Attempt, Ending, Event, RunState, ending_of
 from orchestrator.storage.base import Store
+
+REQUEUED_ENDINGS: tuple[Ending, ...] = ("preempted", "crashed", "hung")
 
 
 def goes_on(heartbeat: Heartbeat | None) -> bool:
@@ -24,7 +26,7 @@ def goes_on(heartbeat: Heartbeat | None) -> bool:
     """
     if heartbeat and (heartbeat.standby or heartbeat.stays_until):
         return False
-    return not (heartbeat and heartbeat.outcome) or ending_of(heartbeat.outcome) in ("preempted", "crashed", "hung")
+    return not (heartbeat and heartbeat.outcome) or ending_of(heartbeat.outcome) in REQUEUED_ENDINGS
 
 
 def next_keys(keys: AttemptKeys) -> AttemptKeys:

@@ -72,7 +72,7 @@ def detach(store: Store, run: str, progress: Callable[[str], None]) -> None:
             extra_env(spec.recipe),
         )
         _await_takeover(store, run, lambda: process.poll() is not None, f"See {log}.")
-        _await_submission(store, run, lambda: process.poll() is not None)
+        _await_submission(store, spec, lambda: process.poll() is not None)
         return
     with Lease(store, run, clock) as run_lease:
         journal = Journal(run_lease)
@@ -131,13 +131,13 @@ def _poll(journal: Journal, fleet: Fleet) -> None:
     fleet.collect()
 
 
-def _await_submission(store: Store, run: str, exited: Callable[[], bool]) -> None:
+def _await_submission(store: Store, spec: RunSpec, exited: Callable[[], bool]) -> None:
     """Waits until a cluster has the run's job, or has refused it, since until then this computer must stay on."""
-    clock, spec = Clock(store), load_spec(store, run)
+    clock = Clock(store)
     give_up_at = clock.now() + _SUBMISSION_TIMEOUT_S
     may_queue = any(candidate.offer.capabilities.queued for candidate in spec.candidates)
     while may_queue and not exited() and clock.now() < give_up_at:
-        state = load_state(store, run)
+        state = load_state(store, spec.name)
         if any(machine.answered or not machine.offer.capabilities.queued for machine in state.live_machines):
             return
         clock.sleep(_POLL_S)

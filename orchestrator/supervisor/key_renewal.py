@@ -55,10 +55,8 @@ class _Renewer:
                 self._journal.pending_notices.append(
                     warning(f"the worker's key to the bucket is not renewed yet. {error}")
                 )
-            next_at, self._warned = (
-                self._store.now() + (_CLUSTER_RETRY_S if attempt.candidate.offer.queue else _RETRY_S),
-                True,
-            )
+            retry_s = _CLUSTER_RETRY_S if attempt.candidate.offer.queue else _RETRY_S
+            next_at, self._warned = self._store.now() + retry_s, True
         return next_at
 
     def _renew_if_due(self, attempt: Attempt) -> float:
@@ -67,7 +65,7 @@ class _Renewer:
         store, run, state = self._store, self._spec.name, self._journal.state
         machine, first = state.machine(attempt.machine), attempt
         if is_queued := machine.offer.capabilities.queued:  # All allocations of a job share the key of its first.
-            first = next((earlier for earlier in state.attempts if earlier.machine == machine.name), attempt)
+            first = state.first_attempt_on(machine.name) or attempt
         key = renewal_key(run, first.id)
         if (renewal := codec.read_if_intact(store, key, Renewal)) is None:
             # A worker that runs without this record has a key that does not expire. If no worker runs yet, the launch

@@ -241,7 +241,7 @@ class Supervisor:
             case actions.Requeue(after):
                 spec = attempts.spec_for(self._spec, self._journal.state, after, self._timeouts)
                 self._journal.lease.renew_if_due()
-                first = next(attempt for attempt in self._journal.state.attempts if attempt.machine == after.machine)
+                first = self._journal.state.first_attempt_on(after.machine) or after
                 requeue.store_next_attempt(self._store, self._keys.attempt(after.id), spec.replace(first_id=first.id))
                 record_allocations(self._journal)
             case actions.Probe(machine):

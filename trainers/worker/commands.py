@@ -179,16 +179,15 @@ def make_overlay(folder: Path) -> Path:
     installs can replace a library under the running worker, or change the environment on the user's computer.
     """
     venv.create(folder, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
-    packages, staged = _site_packages(folder), os.environ.get(STAGED_PACKAGES_VARIABLE)
-    is_staged = staged and os.path.isdir(staged)
-    inherited = [str(_site_packages(Path(staged)))] if staged and is_staged else []
+    packages, staged = _site_packages(folder), os.environ.get(STAGED_PACKAGES_VARIABLE, "")
+    inherited = [str(_site_packages(Path(staged)))] if os.path.isdir(staged) else []
     lines = [f"import site; site.addsitedir({path!r})\n" for path in (*inherited, *site.getsitepackages())]
     # orch's sitecustomize must be found even if the command replaces PYTHONPATH.
     startup_folder = os.path.dirname(startup.__file__)
     lines.append(f"import sys; {startup_folder!r} in sys.path or sys.path.insert(0, {startup_folder!r})\n")
     # The name sorts last, so that the user's packages come first.
     (packages / "zz_worker.pth").write_text("".join(lines), encoding="utf-8")
-    if staged and is_staged:
+    if inherited:
         _copy_scripts(Path(staged, "bin"), folder / "bin")
     _copy_scripts(Path(sys.executable).parent, folder / "bin")
     return folder / "bin" / "python"

@@ -76,7 +76,7 @@ def prepare(
     spec, attempt, nodes, scratch = context.spec, context.attempt, context.nodes, context.scratch
     if context.capabilities.remote and (problem := _host_problem(context, progress, gpus)):
         raise EndedBeforeStart(Outcome(kind="bad_host", message=problem))
-    if context.capabilities.queued and not _needs_hub_or_reaches_it(context):
+    if context.capabilities.queued and _must_work_offline(context):
         os.environ["HF_HUB_OFFLINE"] = "1"  # Otherwise transformers fails as it looks for files that the model lacks.
     uploads = {kind: _download_upload(context, progress, kind) for kind in spec.uploads}
     progress.set(phase="starting")
@@ -111,13 +111,13 @@ def _host_problem(context: WorkerContext, progress: Progress, gpus: Gpus | None)
     )
 
 
-def _needs_hub_or_reaches_it(context: WorkerContext) -> bool:
-    """Returns False on a node without internet, whose shared disk has models that were downloaded ahead."""
+def _must_work_offline(context: WorkerContext) -> bool:
+    """Returns whether this node cannot reach the hub, and has models on its disk that were downloaded ahead."""
     from huggingface_hub import constants
 
     if not any(Path(constants.HF_HUB_CACHE).glob("models--*")):
-        return True
-    return hub.is_reachable(job_env(context.spec.recipe).get("HF_ENDPOINT") or hub.endpoint())
+        return False
+    return not hub.is_reachable(job_env(context.spec.recipe).get("HF_ENDPOINT") or hub.endpoint())
 
 
 def _download_upload(context: WorkerContext, progress: Progress, kind: str) -> Path:

@@ -286,6 +286,10 @@ class RunState(Record):
     def with_machine(self, machine: Machine) -> "RunState":
         return self.replace(machines=tuple(machine if old.name == machine.name else old for old in self.machines))
 
+    def first_attempt_on(self, machine: str) -> Attempt | None:
+        """Returns the earliest attempt on a machine, leaving out a standby that has not been promoted."""
+        return next((attempt for attempt in self.attempts if attempt.machine == machine), None)
+
     def last_attempt_on(self, machine: str) -> Attempt | None:
         """Returns the latest attempt on a machine, or else the latest standby on it."""
         return next(
