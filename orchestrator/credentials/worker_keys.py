@@ -162,8 +162,9 @@ def _try_narrowing(bucket: S3Store) -> None:
     client = Clients(lambda: keys).get(30.0)
 
     def is_permitted(operation: str, key: str) -> bool:
+        request = partial(getattr(client, operation), Bucket=bucket.bucket, Key=bucket.prefix + key)
         try:
-            bucket.call(key, partial(getattr(client, operation), Bucket=bucket.bucket, Key=bucket.prefix + key))
+            bucket.retry_false_denials(partial(bucket.call, key, request))
         except Missing:
             return True
         except StoreDenied:

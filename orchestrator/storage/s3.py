@@ -15,7 +15,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 from botocore.credentials import Credentials
 from botocore.exceptions import NoCredentialsError
 from botocore.response import StreamingBody
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_random_exponential
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_random_exponential,
+)
 
 from orchestrator.messages.errors import InputError
 from orchestrator.storage.base import (
@@ -31,7 +38,7 @@ from orchestrator.storage.base import (
     disk_errors,
 )
 from orchestrator.storage.s3_client import Clients
-from orchestrator.storage.s3_errors import RangePastEnd, as_store_errors
+from orchestrator.storage.s3_errors import RangePastEnd, as_store_errors, is_unexplained_denial
 from orchestrator.storage.s3_streams import Download, Overwritten, Upload
 from orchestrator.storage.s3_versions import WrittenVersions, old_versions_in, translate_for_gcs, version_in
 from orchestrator.storage.site import Service, service_at
@@ -105,10 +112,19 @@ class S3Store(Store):
         else:
             self._write_and_prune(key, lambda: self._put_parts(key, path, size))
 
+    def retry_false_denials(self, write: Callable[[], T]) -> T:
+        """Calls `write`, up to three times if it is denied by a server that may be MinIO.
+
+        MinIO answers AccessDenied when a concurrent delete removes a folder that it has just made for the object. It
+        then loses the parts of a multipart upload too, so `write` must make the whole upload and not one request.
+        """
+        retry = retry_if_exception(lambda error: is_unexplained_denial(error) and self.service == "other")
+        return Retrying(retry=retry, stop=stop_after_attempt(3), reraise=True)(write)
+
     def _write_and_prune(self, key: str, write: Callable[[], Any]) -> None:
         """Calls `write`, and deletes the version that it replaces. If that deletion fails, `orch gc` does it later."""
         previous = self._written.pop(key)
-        if not (version := version_in(write())):
+        if not (version := version_in(self.retry_false_denials(write))):
             return
         self._written.is_versioned = True
         if key.endswith(_WRITTEN_ONCE):

@@ -50,6 +50,13 @@ def _error_from_reply(where: str, status: int, code: str, message: str) -> Store
     return StoreError(f"The store refused the request for {where} ({detail}).")
 
 
+def is_unexplained_denial(error: BaseException) -> bool:
+    """Returns whether the server denied a request without naming a cause, such as a wrong or expired key."""
+    cause = error.__cause__
+    details = cause.response.get("Error", {}) if isinstance(cause, boto.ClientError) else {}
+    return isinstance(error, StoreDenied) and details.get("Code") == "AccessDenied"
+
+
 @contextmanager
 def as_store_errors(where: str) -> Iterator[None]:
     """Turns the errors of boto3 and of the network into StoreErrors. `where` is the URL that their messages name."""

@@ -69,6 +69,16 @@ def test_least_privilege_an_outage_is_no_reason_to_send_the_wider_key(minio_url,
         assert temporary_keys.KEYS_VARIABLE in keys.env()
 
 
+def test_least_privilege_a_false_denial_is_no_reason_to_send_the_wider_key(minio_url, monkeypatch):
+    s3.use_dedicated_key(monkeypatch)
+    with proxied(monkeypatch) as proxy:
+        store = open_store(minio_url, 0)
+        keys = WorkerKeys(store, stored_run(store, "mine"), ATTEMPT)
+        denied = proxy.fail(1, lambda _: refusal(403, "AccessDenied"), lambda request: "/inside/" in request.path)
+        assert temporary_keys.KEYS_VARIABLE in keys.env()
+        assert [request.method for request in denied] == ["PUT"]
+
+
 def test_a_403_for_a_missing_object_is_told_from_a_denial(minio_url, monkeypatch):
     """S3 answers 403 for a missing object if the key may list only a part of the bucket."""
     with proxied(monkeypatch) as proxy:

@@ -124,7 +124,6 @@ def test_a_failed_multipart_upload_is_aborted(proxy, bucket, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("reply", "kind", "words"),
     [
-        (refusal(403, "AccessDenied"), StoreDenied, "Access denied"),
         (refusal(400, "ExpiredToken"), StoreDenied, "have expired"),
         (refusal(403, "RequestTimeTooSkewed"), StoreDenied, "clock is wrong"),
         (refusal(507, "XMinioStorageFull"), StoreFull, "store is full"),
@@ -138,6 +137,41 @@ def test_permanent_failures_are_named_without_a_retry(proxy, bucket, reply, kind
     with pytest.raises(kind, match=words):
         bucket.put("key", DATA)
     assert len(failed_requests) == 1
+
+
+@pytest.mark.parametrize(("service", "tries"), [("s3", 1), ("r2", 1), ("other", 3)])
+def test_a_denied_write_is_tried_again_only_where_the_server_may_be_minio(proxy, bucket, monkeypatch, service, tries):
+    monkeypatch.setattr(s3.S3Store, "service", service)
+    failed_requests = proxy.fail(9, lambda request: refusal(403, "AccessDenied"))
+    with pytest.raises(StoreDenied, match="must be allowed"):
+        bucket.put("key", DATA)
+    assert len(failed_requests) == tries
+
+
+def test_a_write_survives_a_false_denial(proxy, bucket, tmp_path):
+    """MinIO denies a write if a concurrent delete removes the folder that it has just made for the object."""
+    (tmp_path / "file").write_bytes(DATA)
+    for key, write, source in [("bytes", bucket.put, DATA), ("file", bucket.put_file, tmp_path / "file")]:
+        failed_requests = proxy.fail(2, lambda request: refusal(403, "AccessDenied"))
+        write(key, source)
+        assert len(failed_requests) == 2
+        assert bucket.get(key) == DATA
+
+
+def test_a_multipart_upload_starts_again_after_a_false_denial(proxy, bucket, tmp_path, monkeypatch):
+    """When MinIO denies the completion of an upload in that way, it has also lost the parts."""
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    (tmp_path / "big").write_bytes(DATA * 10)
+
+    def lose_the_parts(request):
+        bucket.abort(bucket.unfinished(""))
+        return refusal(403, "AccessDenied")
+
+    failed_requests = proxy.fail(1, lose_the_parts, when=lambda request: b"<CompleteMultipartUpload" in request.body)
+    bucket.put_file("big", tmp_path / "big")
+    assert len(failed_requests) == 1
+    assert bucket.get("big") == DATA * 10
+    assert bucket.unfinished("") == []
 
 
 def test_a_missing_bucket_is_a_denial_that_says_so(s3_url):
