@@ -61,8 +61,11 @@ def test_least_privilege_sso_detached_with_no_default_vpc_survives_a_preemption_
     assert bill["storage_usd"] > 0  # The requests to the bucket are billed.
     # The moment of a silent death is known only to half a heartbeat, which is itself 2% of a run this short.
     unknowable_usd = Timeouts().heartbeat_s / 2 / 3600 * worker.usd_per_hour
-    machines_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"]
-    assert abs(machines_usd - cloud.invoice_usd()) <= 0.02 * cloud.invoice_usd() + unknowable_usd
+    # The bill may also count four more seconds of each machine, since AWS gives its launch time in whole seconds, and
+    # a deleted machine is billed until the provider's listing has confirmed that it is gone.
+    margin_usd = 4 / 3600 * sum(instance.usd_per_hour for instance in cloud.created())
+    machines_usd, invoice_usd = bill["total_usd"] - bill["storage_usd"] - bill["transfer_usd"], cloud.invoice_usd()
+    assert 0.98 * invoice_usd - unknowable_usd <= machines_usd <= 1.02 * invoice_usd + unknowable_usd + margin_usd
 
     other_region_listing = next(listing for listing in cloud.aws.listings if listing.region == "us-west-2")
     prefix = worker.name[: len("orch-123456-")]
