@@ -17,6 +17,8 @@ from orchestrator.runs.records.state import Attempt, Ending, Event, RunState, en
 from orchestrator.storage.base import Store
 
 REQUEUED_ENDINGS: tuple[Ending, ...] = ("preempted", "crashed", "hung")
+# An allocation's exit status tells the cluster whether to run the job again. The clusters' shell scripts use these too.
+EXIT_IS_OVER, EXIT_GOES_ON, EXIT_TRY_AGAIN, EXIT_FAILED = 0, 75, 76, 78
 
 
 def goes_on(heartbeat: Heartbeat | None) -> bool:

@@ -51,7 +51,7 @@ def _error_from_reply(where: str, status: int, code: str, message: str) -> Store
 
 
 def is_unexplained_denial(error: BaseException) -> bool:
-    """Returns whether the server denied a request without naming a cause, such as a wrong or expired key."""
+    """Returns whether the server answered a plain AccessDenied. A wrong or expired key gets a code of its own."""
     cause = error.__cause__
     details = cause.response.get("Error", {}) if isinstance(cause, boto.ClientError) else {}
     return isinstance(error, StoreDenied) and details.get("Code") == "AccessDenied"

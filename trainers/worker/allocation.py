@@ -29,7 +29,6 @@ from orchestrator.storage.retrying import RetryingStore
 from trainers.worker.__main__ import argument_parser, run_attempt
 from trainers.worker.nodes import Peer, node_root
 
-IS_OVER, GOES_ON, TRY_AGAIN, FAILED = 0, 75, 76, 78
 # The job ends after this many allocations in a row have left no new checkpoint, or this many have crashed or hung.
 _MAX_WITHOUT_PROGRESS, _MAX_FAULTS = 10, 3
 _JOIN_POLL_S, _CHECK_EVERY_POLLS = 0.5, 20
@@ -179,7 +178,8 @@ def run_allocation(args: argparse.Namespace) -> None:
 
 def main() -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(GOES_ON))  # The worker replaces this once there is work to save.
+    # The worker replaces this handler once there is work to save.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(requeue.EXIT_GOES_ON))
     parser = argument_parser("Run one allocation of a cluster's job on this node.")
     parser.add_argument("--node", type=int, required=True)
     parser.add_argument("--nodes", type=int, required=True)
@@ -189,14 +189,14 @@ def main() -> int:
     except (JobIsOver, RunDeleted) as reason:
         with suppress(OSError):
             print(f"The job ends. {reason}", flush=True)
-        return IS_OVER
+        return requeue.EXIT_IS_OVER
     except (TimeoutError, StoreUnavailable) as error:  # Either may pass, and the GPUs are given up meanwhile.
         print(error, file=sys.stderr)
-        return TRY_AGAIN
+        return requeue.EXIT_TRY_AGAIN
     except OrchError as error:
         print(error, file=sys.stderr)
-        return FAILED
-    return GOES_ON
+        return requeue.EXIT_FAILED
+    return requeue.EXIT_GOES_ON
 
 
 if __name__ == "__main__":

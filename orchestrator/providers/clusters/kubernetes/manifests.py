@@ -11,13 +11,12 @@ from orchestrator.providers.clusters.provider import queue_of
 from orchestrator.providers.hosts.guest import FOLDER
 from orchestrator.recipe.cluster_settings import Kubernetes
 from orchestrator.runs.records.offers import Offer
+from orchestrator.runs.requeue import EXIT_FAILED, EXIT_GOES_ON, EXIT_TRY_AGAIN
 from orchestrator.system.gpus import find_gpu
 
 MACHINE_LABEL = "orch/machine"
 DEFAULT_IMAGE = "python:3.11-bookworm"
 CONTAINER = "worker"
-SET_UP_FAILED = 78
-_GOES_ON, _TRY_AGAIN = 75, 76  # See trainers/worker/allocation.py.
 _SECRET_BYTES = 700_000  # A Secret holds at most 1 MiB.
 _USER_ID = 1000
 _TRIES_PER_NODE = 3
@@ -25,7 +24,7 @@ _TRIES_PER_NODE = 3
 _KEPT_S = 90
 _MOUNT, _WORK = "/orch-secrets", "/orch"
 _START = (
-    f"mkdir {_WORK}/job && cat {_MOUNT}/bundle-* | tar -xzm --no-same-owner -C {_WORK}/job || exit {SET_UP_FAILED}; "
+    f"mkdir {_WORK}/job && cat {_MOUNT}/bundle-* | tar -xzm --no-same-owner -C {_WORK}/job || exit {EXIT_FAILED}; "
     f'exec bash {_WORK}/job/code/orchestrator/providers/clusters/kubernetes/pod.sh "$0" {_WORK}/job {_MOUNT}'
 )
 
@@ -57,8 +56,8 @@ def job(
     queue_label = {"kueue.x-k8s.io/queue-name": settings.queue} if settings.queue else {}
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
-        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [_GOES_ON, _TRY_AGAIN]}},
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [SET_UP_FAILED]}},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [EXIT_GOES_ON, EXIT_TRY_AGAIN]}},
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [EXIT_FAILED]}},
     ]
     # A service mesh's sidecar would outlive the worker, and keep its pod and its GPUs for ever.
     no_sidecars = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}

@@ -10,19 +10,19 @@ from typing import NamedTuple
 from orchestrator.providers.clusters.sizes import Limit, Node, tightest
 from orchestrator.system.gpus import find_gpu
 
-_SEPARATOR = "orch:next"
+SEPARATOR = "orch:next"  # A script prints this between the outputs of its commands.
 _QOS_FIELDS = ("name", "maxwall", "maxtres", "maxtrespernode", "grptres", "maxtresperuser")
 _ASSOCIATION_FIELDS = ("account", "partition", "defaultqos", "qos", "maxwall", "maxtres", "maxtrespernode", "grptres")
 _JOB_LIMIT_FIELDS = ("maxtres", "grptres", "maxtresperuser")
 SURVEY_SCRIPT = f"""
-id -un; echo {_SEPARATOR}
-scontrol show config | grep -E '^(ClusterName|KillWait) '; echo {_SEPARATOR}
-scontrol --oneliner show partition; echo {_SEPARATOR}
+id -un; echo {SEPARATOR}
+scontrol show config | grep -E '^(ClusterName|KillWait) '; echo {SEPARATOR}
+scontrol --oneliner show partition; echo {SEPARATOR}
 sinfo --Node --noheader \
     --Format='Partition:200|,StateCompact:20|,CPUs:10|,Memory:12|,Gres:400|,GresUsed:400|,Features:400|'
-echo {_SEPARATOR}
+echo {SEPARATOR}
 timeout 20 sacctmgr --noheader --parsable2 show qos format={",".join(_QOS_FIELDS)} 2>/dev/null || true
-echo {_SEPARATOR}
+echo {SEPARATOR}
 timeout 20 sacctmgr --noheader --parsable2 show assoc where user="$(id -un)" \
     format={",".join(_ASSOCIATION_FIELDS)} 2>/dev/null || true
 """
@@ -103,7 +103,7 @@ def parse_time_s(text: str) -> float:
 
 def parse_survey(text: str, unnamed_gpu: str | None) -> Cluster:
     """Parses what SURVEY_SCRIPT prints. `unnamed_gpu` is the model of the GPUs that the cluster does not name."""
-    user, config, partitions, nodes, qos, associations = (part.strip() for part in text.split(_SEPARATOR))
+    user, config, partitions, nodes, qos, associations = (part.strip() for part in text.split(SEPARATOR))
     settings = dict(re.findall(r"(\w+) *= (\S+)", config))
     by_name = {partition.name: partition for partition in _partitions(partitions, float(settings.get("KillWait", 30)))}
     for name, state, cores, memory_mb, gres, used, features in _rows(nodes, 7):

@@ -19,6 +19,7 @@ from orchestrator.providers.base import MachineJob, ProviderError
 from orchestrator.providers.clusters.provider import ALLOCATED, ClusterProvider, ClusterRefusal, queue_of
 from orchestrator.providers.clusters.slurm import login_node, offers
 from orchestrator.providers.clusters.slurm.login_node import find_root, print_bytes, run_script
+from orchestrator.providers.clusters.slurm.partitions import SEPARATOR
 from orchestrator.providers.hosts.guest import OLDEST_DRIVER
 from orchestrator.recipe.cluster_settings import Slurm
 from orchestrator.recipe.schema import Compute, Recipe
@@ -126,13 +127,13 @@ setsid bash code/orchestrator/providers/clusters/slurm/job.sh stage "$root" "$bu
     def look(self, machine: Machine) -> Sighting:
         # The staging script submits the job before it removes its file, so one of the two is always seen.
         script = f"""
-find "$bundle/staging" -mmin -2 2>/dev/null || true; echo orch:next
-{_list_jobs(machine)}; echo orch:next
-ls -d "$bundle" 2>/dev/null || true; echo orch:next
+find "$bundle/staging" -mmin -2 2>/dev/null || true; echo {SEPARATOR}
+{_list_jobs(machine)}; echo {SEPARATOR}
+ls -d "$bundle" 2>/dev/null || true; echo {SEPARATOR}
 if [ -e "$bundle/failed" ] || [ -e "$bundle/staging" ]; then
     echo "Its set-up ended early."; tail -c 1500 "$log" || true
 fi"""
-        staging, listing, folder, log_tail = (part.strip() for part in _run_for(machine, script).split("orch:next", 3))
+        staging, listing, folder, log_tail = (part.strip() for part in _run_for(machine, script).split(SEPARATOR, 3))
         jobs = [line.split("|", 2) for line in listing.splitlines()]
         for job_id, state, reason in (job for job in jobs if job[1] not in _ENDED):
             if state not in _WAITING:
